@@ -1,0 +1,90 @@
+// The inner loops: a formula along dense runs of whole packs.
+#pragma once
+
+#include "vector.h"
+
+namespace dualkern {
+namespace {
+
+constexpr int kMaxLine = 1024;
+
+// The gates of a tile's pixels, and what the formula sums up for each.
+struct alignas(64) Gates {
+  float r[kMaxLine], q[kMaxLine], pull[kMaxLine];
+};
+
+struct Line {
+  char* data[kSlots];
+  unsigned read, written;
+  int64_t count;
+  Gates* gates;
+  int64_t gate_mask;  // all ones, or 0 where the line is one pixel's channels: one pack serves
+  Vec sums[kTerms];
+};
+
+template <int S, class Head, class Image>
+using Stored = std::conditional_t<S == kMask, float,
+                                  std::conditional_t<has(kHeadSlots, S), Head, Image>>;
+
+// `Optional` lists the optional slots that may be in use; the rest cost nothing.
+template <class Formula, class Head, class Image, unsigned Optional>
+__attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
+  constexpr unsigned kAlways = ~Formula::kOptional;
+  // Local copies: the stores below could otherwise alias them.
+  const Formula formula = shared;
+  const unsigned read = (line.read & Optional) | (Formula::kReads & kAlways);
+  const unsigned written = (line.written & Optional) | (Formula::kWrites & kAlways);
+  const int64_t count = line.count, gate_mask = line.gate_mask;
+  Gates& gates = *line.gates;
+  char* data[kSlots];
+  each_slot<Formula::kReads | Formula::kWrites>([&](auto s) { data[s] = line.data[s]; });
+  Vec sums[kParts][kTerms] = {};
+
+  for (int64_t i = 0; i < count; i += kPack) {
+    Vec value[kParts][kSlots], pull[kParts];
+    const int64_t pixel = i & gate_mask;
+    each_slot<Formula::kReads>([&](auto s) {
+      const auto* from = reinterpret_cast<Stored<s, Head, Image>*>(data[s]);
+      value[0][s] = has(read, s) ? load(from + i) : Vec{};
+      value[1][s] = has(read, s) ? load(from + i + kLanes) : Vec{};
+    });
+    const auto apply = [&](int part) {
+      const int64_t lane = pixel + part * kLanes;
+      Gate<Vec> gate{};
+      if constexpr (Formula::kGated) gate = {load(gates.r + lane), load(gates.q + lane)};
+      if constexpr (Formula::kPulls) pull[part] = load(gates.pull + lane);
+      formula.apply(value[part], read, gate, pull[part], sums[part]);
+    };
+    apply(0);
+    apply(1);
+    if constexpr (Formula::kPulls) store(gates.pull + pixel, pull[0], pull[1]);
+    each_slot<Formula::kWrites>([&](auto s) {
+      auto* to = reinterpret_cast<Stored<s, Head, Image>*>(data[s]);
+      if (has(written, s)) store(to + i, value[0][s], value[1][s]);
+    });
+  }
+  if constexpr (Formula::kSums)
+    for (int term = kTermX; term < kTerms; ++term) line.sums[term] += sums[0][term] + sums[1][term];
+}
+
+template <class Head>
+void open_gates(const char* logits, int64_t count, bool no_signal, Gates& gates) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec logit = load(reinterpret_cast<const Head*>(logits) + i);
+    const Gate<Vec> gate = open_gate(logit, no_signal, [](Vec x) { return exp_of_negative(x); });
+    write(gates.r + i, gate.r);
+    write(gates.q + i, gate.q);
+  }
+}
+
+template <class Head>
+void write_gate_gradients(char* to, int64_t count, const Gates& gates) {
+  const auto gradient = [&](int64_t i) {
+    return gate_gradient<Vec>({load(gates.r + i), load(gates.q + i)}, load(gates.pull + i));
+  };
+  for (int64_t i = 0; i < count; i += kPack)
+    store(reinterpret_cast<Head*>(to) + i, gradient(i), gradient(i + kLanes));
+}
+
+}  // namespace
+}  // namespace dualkern

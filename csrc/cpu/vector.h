@@ -1,0 +1,137 @@
+// The vector of the instruction set that this file is compiled for, and its loads and stores.
+#pragma once
+
+#include <string.h>
+
+#include "../formulas/common.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace dualkern {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// Kernels work a pack at a time: two vectors, so that 16-bit results fill a register.
+constexpr int kParts = 2, kPack = kParts * kLanes;
+
+template <class T>
+DK_INLINE T read(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+DK_INLINE void write(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+DK_INLINE Bits read_widened(const void* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+#else
+  return __builtin_convertvector(read<Halves>(from), Bits);
+#endif
+}
+
+DK_INLINE void write_narrowed(void* to, Bits first, Bits second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  write(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(first), __m256i(second)), 0xd8));
+#else
+  write(to, __builtin_convertvector(first, Halves));
+  write(static_cast<Halves*>(to) + 1, __builtin_convertvector(second, Halves));
+#endif
+}
+
+DK_INLINE Vec load(const float* from) { return read<Vec>(from); }
+
+DK_INLINE Vec load(const Bfloat16* from) { return Vec(read_widened(from) << 16); }
+
+DK_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  const Bits half = read_widened(from), size = half & 0x7fff;
+  const Bits normal = (size << 13) + (112 << 23);
+  const Bits subnormal = Bits(Vec(size + Bits(Vec{} + 0.5f)) - 0.5f);
+  const Bits finite = size < 0x0400 ? subnormal : normal;
+  return Vec((size >= 0x7c00 ? normal | 0x7f800000 : finite) | (half & 0x8000) << 16);
+#endif
+}
+
+DK_INLINE void store(float* to, Vec first, Vec second) {
+  write(to, first);
+  write(to + kLanes, second);
+}
+
+DK_INLINE void store(Bfloat16* to, Vec first, Vec second) {
+  const auto nearest_even = [](Vec value) {
+    const Bits bits = Bits(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return rounded | Bits(value != value) >> 17;  // rounding could carry a NaN into a number
+  };
+  write_narrowed(to, nearest_even(first), nearest_even(second));
+}
+
+DK_INLINE void store(Float16* to, Vec first, Vec second) {
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+  write(to + kLanes, _mm512_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  write(to, _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+  write(to + kLanes, _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  write(to, vcombine_f16(vcvt_f16_f32(first), vcvt_f16_f32(second)));
+#else
+  const auto nearest_even = [](Vec value) {
+    const Bits size = Bits(value) & 0x7fffffff;
+    const Bits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    // Floats near 0.5 are spaced as float16's subnormals are, so the addition rounds.
+    const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(Vec{} + 0.5f);
+    const Bits finite = Vec(size) < 0x1p-14f ? subnormal : normal;
+    const Bits beyond = 0x7c00 | (Bits(value != value) & 0x0200);
+    return (Vec(size) < 65536.0f ? finite : beyond) | (Bits(value) >> 16 & 0x8000);
+  };
+  write_narrowed(to, nearest_even(first), nearest_even(second));
+#endif
+}
+
+DK_INLINE double sum_lanes(Vec value) {
+  double sum = 0.0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+// e^x for x ≤ 0 or NaN, to about one part in 10⁷; results below 2⁻¹²⁵ are 0.
+DK_INLINE Vec exp_of_negative(Vec x) {
+  constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+  const Vec shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
+  const Vec rest = x - power * kLn2High - power * kLn2Low, rest2 = rest * rest;
+  const Vec tail = (1.0f / 24 + rest * (1.0f / 120)) + rest2 * (1.0f / 720 + rest * (1.0f / 5040));
+  const Vec series = 1.0f + (rest + rest2 * ((0.5f + rest * (1.0f / 6)) + rest2 * tail));
+  const Vec result = series * Vec((Bits(shifted) + 127) << 23);
+  return x < -87.0f ? Vec{} : result;
+}
+
+}  // namespace
+}  // namespace dualkern

@@ -1,0 +1,205 @@
+// The pass over memory on a CPU. A sample is cut into tiles of pixels; a tile's gates are opened
+// once and stay in cache while its channels stream by. The cuts do not depend on the number of
+// threads, so neither do the sums.
+#pragma once
+
+#include <omp.h>
+
+#include "../formulas/row.h"
+#include "stage.h"
+
+namespace dualkern {
+namespace {
+
+constexpr int64_t kChunkElements = 8192, kElementsPerThread = 12288, kWideChannels = 16;
+
+DK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+DK_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+DK_INLINE int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+
+struct Tiling {
+  Axis along;  // the axis that vector lanes follow
+  int64_t pixels, tiles_per_row, tiles_per_sample, tiles_per_chunk, chunks_per_sample;
+
+  explicit Tiling(const Call& call) {
+    const int64_t channels = call.size[kChannel], width = call.size[kWidth];
+    const bool wide = call.channels_inner && channels >= kWideChannels;
+    along = wide ? kChannel : kWidth;
+    // Interleaved channels are read once each, so their tile has to stay in the first cache.
+    const int64_t budget = call.channels_inner && !wide ? 1024 : 32768;
+    pixels = smaller(kMaxLine, larger(64, budget / channels / 64 * 64));
+    tiles_per_row = parts(width, pixels);
+    tiles_per_sample = tiles_per_row * call.size[kDepth] * call.size[kHeight];
+    tiles_per_chunk = parts(kChunkElements, smaller(pixels, width) * channels);
+    chunks_per_sample = parts(tiles_per_sample, tiles_per_chunk);
+  }
+};
+
+template <class Formula>
+class CpuWalk {
+ public:
+  static void run(const Call& call, int threads) {
+    const Tiling tiling(call);
+    const int64_t chunks = call.size[kBatch] * tiling.chunks_per_sample;
+    int64_t elements = 1;
+    for (int64_t size : call.size) elements *= size;
+    threads = int(larger(1, smaller(threads, smaller(chunks, elements / kElementsPerThread))));
+    double* partials = Formula::kSums ? new double[chunks * kTerms] : nullptr;
+
+    const auto work = [&](int64_t thread, int64_t team) {
+      CpuWalk walk(call, tiling);
+      for (int64_t i = chunks * thread / team; i < chunks * (thread + 1) / team; ++i)
+        walk.chunk(i, partials);
+    };
+    if (threads == 1) {
+      work(0, 1);
+    } else {
+#pragma omp parallel num_threads(threads)
+      work(omp_get_thread_num(), omp_get_num_threads());
+    }
+    if constexpr (Formula::kSums) add_up(call, partials, chunks);
+    delete[] partials;
+  }
+
+ private:
+  static constexpr unsigned kLineSlots = Formula::kReads | Formula::kWrites;
+  static constexpr unsigned kAllSlots = kLineSlots | (Formula::kGated ? kSet<kGate> : 0) |
+                                        (Formula::kPulls ? kSet<kGradGate> : 0);
+  // The optional slots of an ordinary call, which gets a loop of its own.
+  static constexpr unsigned kUsual = Formula::kOptional & kHeadSlots;
+
+  const Call& call;
+  const Tiling& tiling;
+  void (*line_loop)(const Formula&, Line&);
+  void (*gate_loop)(const char*, int64_t, bool, Gates&);
+  void (*gate_gradient_loop)(char*, int64_t, const Gates&);
+  unsigned indirect = 0;  // slots that cannot be used where they lie
+  char* origin[kSlots];   // each slot at the tile's first pixel
+  Line line;
+  Gates gates, one_gate;
+  Buffer buffer[kSlots];
+
+  CpuWalk(const Call& call, const Tiling& tiling) : call(call), tiling(tiling) {
+    const bool usual = !(call.present & Formula::kOptional & ~kUsual);
+    with_dtypes(call, [&](auto head, auto image) {
+      using Head = decltype(head);
+      using Image = decltype(image);
+      line_loop = usual ? run_line<Formula, Head, Image, kUsual>
+                        : run_line<Formula, Head, Image, Formula::kOptional>;
+      gate_loop = open_gates<Head>;
+      gate_gradient_loop = write_gate_gradients<Head>;
+    });
+    each_slot<kAllSlots>([&](auto s) {
+      const Operand& operand = call.operand[s];
+      if (operand.dtype != held(s) || lane_stride(s) != size_of(operand.dtype)) indirect |= 1u << s;
+    });
+    line.written = call.present & Formula::kWrites;
+    line.gates = tiling.along == kChannel ? &one_gate : &gates;
+    line.gate_mask = tiling.along == kChannel ? 0 : -1;
+  }
+
+  Dtype held(int slot) const {
+    return slot == kMask ? kFloat32 : has(kHeadSlots, slot) ? call.head_dtype : call.image_dtype;
+  }
+
+  int64_t lane_stride(int slot) const {
+    return call.operand[slot].stride[has(kSet<kGate, kGradGate>, slot) ? kWidth : tiling.along];
+  }
+
+  void stage_in(int slot, const char* from, int64_t count) {
+    gather(buffer[slot], held(slot), from, call.operand[slot].dtype, lane_stride(slot), count);
+  }
+
+  void stage_out(int slot, char* to, int64_t count) {
+    scatter(to, call.operand[slot].dtype, lane_stride(slot), buffer[slot], held(slot), count);
+  }
+
+  void chunk(int64_t index, double* partials) {
+    const int64_t sample = index / tiling.chunks_per_sample;
+    const int64_t first = index % tiling.chunks_per_sample * tiling.tiles_per_chunk;
+    const Formula formula(call, sample);
+    line.read = slots_to_read(call, formula.row) & Formula::kReads;
+    for (Vec& sum : line.sums) sum = Vec{};
+
+    int64_t row = first / tiling.tiles_per_row, w = first % tiling.tiles_per_row * tiling.pixels;
+    for (int64_t n = smaller(tiling.tiles_per_chunk, tiling.tiles_per_sample - first); n--;) {
+      const int64_t d = row ? row / call.size[kHeight] : 0, h = row - d * call.size[kHeight];
+      each_slot<kAllSlots>([&](auto s) {
+        const int64_t* stride = call.operand[s].stride;
+        origin[s] = call.operand[s].data + sample * stride[kBatch] + d * stride[kDepth] +
+                    h * stride[kHeight] + w * stride[kWidth];
+      });
+      tile(formula, smaller(tiling.pixels, call.size[kWidth] - w));
+      w += tiling.pixels;
+      if (w >= call.size[kWidth]) w = 0, ++row;
+    }
+    if constexpr (Formula::kSums) {
+      double* sums = partials + index * kTerms;
+      for (int term = kTermX; term < kTerms; ++term) sums[term] = sum_lanes(line.sums[term]);
+      formula.share(call, sample, sums);
+    }
+  }
+
+  void tile(const Formula& formula, int64_t pixels) {
+    const unsigned staged = pixels % kPack ? ~0u : indirect;
+    if constexpr (Formula::kGated) {
+      if (has(staged, kGate)) stage_in(kGate, origin[kGate], pixels);
+      gate_loop(has(staged, kGate) ? buffer[kGate].bytes : origin[kGate], whole_packs(pixels),
+                formula.row.signal == 0.0f, gates);
+    }
+    if constexpr (Formula::kPulls) memset(gates.pull, 0, whole_packs(pixels) * sizeof(float));
+
+    if (tiling.along == kWidth)
+      for (int64_t c = 0; c < call.size[kChannel]; ++c) span(formula, c, 0, pixels);
+    else
+      for (int64_t pixel = 0; pixel < pixels; ++pixel) channels_of(formula, pixel);
+
+    if (Formula::kPulls && has(call.present, kGradGate)) {
+      gate_gradient_loop(has(staged, kGradGate) ? buffer[kGradGate].bytes : origin[kGradGate],
+                         pixels, gates);
+      if (has(staged, kGradGate)) stage_out(kGradGate, origin[kGradGate], pixels);
+    }
+  }
+
+  void channels_of(const Formula& formula, int64_t pixel) {
+    if constexpr (Formula::kGated) {
+      store(one_gate.r, Vec{} + gates.r[pixel], Vec{} + gates.r[pixel]);
+      store(one_gate.q, Vec{} + gates.q[pixel], Vec{} + gates.q[pixel]);
+      store(one_gate.pull, Vec{}, Vec{});
+    }
+    for (int64_t c = 0; c < call.size[kChannel]; c += kMaxLine)
+      span(formula, c, pixel, smaller(kMaxLine, call.size[kChannel] - c));
+    if constexpr (Formula::kPulls)
+      gates.pull[pixel] = float(sum_lanes(load(one_gate.pull) + load(one_gate.pull + kLanes)));
+  }
+
+  // `count` elements along the lanes' axis, from the given place in the tile.
+  void span(const Formula& formula, int64_t channel, int64_t pixel, int64_t count) {
+    const unsigned staged = count % kPack ? ~0u : indirect;
+    char* place[kSlots];
+    each_slot<kLineSlots>([&](auto s) {
+      const int64_t* stride = call.operand[s].stride;
+      place[s] = origin[s] + channel * stride[kChannel] + pixel * stride[kWidth];
+      line.data[s] = has(staged, s) ? buffer[s].bytes : place[s];
+      if (has(staged & line.read, s)) stage_in(s, place[s], count);
+    });
+    line.count = count;
+    line_loop(formula, line);
+    each_slot<Formula::kWrites>([&](auto s) {
+      if (has(staged & line.written, s)) stage_out(s, place[s], count);
+    });
+  }
+
+  static void add_up(const Call& call, const double* partials, int64_t chunks) {
+    const int64_t groups = call.per_sample ? call.size[kBatch] : 1, members = chunks / groups;
+    for (int64_t group = 0; group < groups; ++group) {
+      double sums[kTerms] = {};
+      for (int64_t i = group * members; i < (group + 1) * members; ++i)
+        for (int term = 0; term < kTerms; ++term) sums[term] += partials[i * kTerms + term];
+      for (int term = 0; term < kTerms; ++term) call.loss[term][group] = float(sums[term]);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace dualkern

@@ -1,0 +1,94 @@
+"""Which backend serves a call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .call import Call
+from .native import CudaBackend, NativeBackend
+
+BACKENDS = ("reference", "cpu", "cuda", "triton")
+_FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+
+Run = Callable[[Call], None]
+
+requested: ContextVar[str | None] = ContextVar("dualkern backend", default=None)
+
+
+class BackendUnavailableError(RuntimeError):
+    pass
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the ops in this block on one backend. One that cannot serve a call raises."""
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {name!r}")
+    token = requested.set(name)
+    try:
+        yield
+    finally:
+        requested.reset(token)
+
+
+def backend_for(image: Tensor, name: str | None) -> Run:
+    """The named backend, or the fastest that can take this tensor."""
+    if image.dtype is torch.float64:
+        if name not in (None, "reference"):
+            raise BackendUnavailableError(f"the {name} backend does not take float64")
+        return reference.run
+    run = open_backend(name, image.device)
+    return run if image.numel() else reference.run
+
+
+@cache
+def default_backend(device: torch.device) -> str:
+    candidates = _FASTEST_FIRST.get(device.type, ())
+    return next((name for name in candidates if not obstacle(name, device)), "reference")
+
+
+@cache
+def open_backend(name: str | None, device: torch.device) -> Run:
+    name = name or default_backend(device)
+    if reason := obstacle(name, device):
+        raise BackendUnavailableError(f"the {name} backend is not available: {reason}")
+    match name:
+        case "cpu":
+            return NativeBackend(extension(), extension().cpu).run
+        case "cuda":
+            return CudaBackend(extension(), extension().cuda).run
+        case "triton":
+            return import_module(".triton.launch", __name__).run
+    return reference.run
+
+
+def obstacle(name: str, device: torch.device) -> str:
+    """Why a backend cannot run on a device; empty if it can."""
+    if name == "reference":
+        return ""
+    try:
+        if name == "triton":
+            return import_module(".triton.launch", __name__).obstacle(device)
+        built = hasattr(extension(), name)
+    except ImportError as error:
+        remedy = "`pip install triton`" if name == "triton" else "`pip install -e .` in a checkout"
+        return f"it cannot be imported ({error}); try {remedy}"
+    if not built:
+        return "nvcc was not used when dualkern was built"
+    if device.type != name:
+        return f"it takes {name} tensors, not {device.type} ones"
+    if name == "cuda" and torch.version.hip:
+        return "this is a ROCm build of torch"
+    return extension().cuda.obstacle(device.index or 0) if name == "cuda" else ""
+
+
+def extension() -> ModuleType:
+    # Loaded after torch, it shares torch's OpenMP threads.
+    return import_module("dualkern._C")

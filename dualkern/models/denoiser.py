@@ -1,0 +1,59 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import Heads
+from ..ops.checks import check_clip, check_schedule
+from ..ops.steps import check_prediction
+from ..schedule import Schedule
+
+
+class Denoiser(nn.Module):
+    """A network, and what sampling needs to know about it.
+
+    `net(x_t, t, **cond)` is a module or a function. It gets t as (B,) int64 on x_t's device, and
+    returns a tensor, `Heads`, or an object with `.sample`. `shape` is that of one sample, and
+    `clip` the bound that samplers put on estimates of x0 by default.
+    """
+
+    def __init__(
+        self,
+        net: Callable[..., Any],
+        schedule: Schedule,
+        prediction: str = "dual",
+        shape: Sequence[int] | None = None,
+        *,
+        clip: float | None = None,
+        channel_dim: int = 1,
+    ) -> None:
+        super().__init__()
+        if not callable(net):
+            raise TypeError(f"net must be a module or a function; got {type(net).__name__}")
+        check_schedule(schedule)
+        check_prediction(prediction)
+        check_clip(clip, "rederive")
+        self.net, self.schedule, self.prediction = net, schedule, prediction
+        self.shape = None if shape is None else tuple(shape)
+        self.clip, self.channel_dim = clip, channel_dim
+
+    def first_weight(self) -> Tensor | None:
+        """Stands for the network's device and dtype; None if it has no weights to be seen."""
+        return next((p for p in self.parameters() if p.is_floating_point()), None)
+
+    def forward(self, x_t: Tensor, t: Tensor, /, **cond: Any) -> Tensor | Heads:
+        weight = self.first_weight()
+        if weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
+            x_t = x_t.to(weight.dtype)
+            cond = {
+                name: x.to(weight.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
+                for name, x in cond.items()
+            }
+        out = self.net(x_t, t, **cond)
+        if isinstance(out, Tensor | Heads):
+            return out
+        if not isinstance(getattr(out, "sample", None), Tensor):
+            kind = type(out).__name__
+            raise TypeError(f"net must return a tensor, Heads or an output with .sample; got {kind}")
+        return out.sample

@@ -1,0 +1,16 @@
+"""The public ops."""
+
+from .checks import Heads
+from .losses import Loss, dual_loss, dual_step_loss
+from .steps import ddim_step, dual_step, dual_x0, q_sample
+
+__all__ = [
+    "Heads",
+    "Loss",
+    "ddim_step",
+    "dual_loss",
+    "dual_step",
+    "dual_step_loss",
+    "dual_x0",
+    "q_sample",
+]

@@ -1,0 +1,29 @@
+"""What torch is doing around a call. Its private queries, which have no public twin, stay here."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, which only plain torch can follow."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(gradient: Tensor | None) -> bool:
+    """Whether this comes from torch.autograd.grad(is_grads_batched=True)."""
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def is_observed(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a compiler, a tracer or a tensor subclass needs to see the op in the dispatcher."""
+    return (
+        torch.compiler.is_compiling()
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )

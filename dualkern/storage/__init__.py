@@ -1,0 +1,48 @@
+"""Files that appear whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, and move it to `path` if all goes well."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(mkdtemp(prefix=".partial-", dir=path.parent))
+    try:
+        draft = scratch / path.name
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def require_unused(path: Path, remedy: str) -> None:
+    """An empty folder counts as unused."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists; {remedy}")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
