@@ -1,20 +1,30 @@
-"""The --device option that several commands share."""
+"""The --device and --backend options that several commands share."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
 
-def add_device_option(parser: argparse.ArgumentParser) -> None:
+def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
+    parser.add_argument("--backend", help="reference, cpu, cuda or triton (default: the fastest)")
 
 
-def chosen_device(options: argparse.Namespace) -> "torch.device":
+@contextmanager
+def chosen_device(options: argparse.Namespace) -> Iterator["torch.device"]:
+    """The device, with the chosen backend in force."""
     import torch
+
+    from ..backends import open_backend, use_backend
 
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"--device {device}: torch sees {torch.cuda.device_count()} GPUs")
-    return torch.empty(0, device=device).device
+    device = torch.empty(0, device=device).device
+    with use_backend(options.backend) if options.backend else nullcontext():
+        open_backend(options.backend, device)
+        yield device

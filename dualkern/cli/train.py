@@ -3,7 +3,7 @@ import signal
 from contextlib import closing
 from typing import Any
 
-from .device import add_device_option, chosen_device
+from .device import add_device_options, chosen_device
 
 # Recipe holds the defaults; options that are left out do not reach it.
 _SETTINGS = {
@@ -26,7 +26,7 @@ def add_to(commands: Any) -> None:
     for name, (kind, text) in _SETTINGS.items():
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=kind, default=argparse.SUPPRESS, help=text)
-    add_device_option(parser)
+    add_device_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -39,8 +39,11 @@ def run(options: argparse.Namespace) -> None:
     recipe = Recipe(**{name: value for name, value in vars(options).items() if name in _SETTINGS})
     # Being told to stop saves the model, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    steps = train(options.data, options.out, recipe, chosen_device(options))
-    with closing(steps), tqdm(total=recipe.steps, unit="step", disable=None, delay=1) as bar:
+    with (
+        chosen_device(options) as device,
+        closing(train(options.data, options.out, recipe, device)) as steps,
+        tqdm(total=recipe.steps, unit="step", disable=None, delay=1) as bar,
+    ):
         for progress in steps:
             if progress.step % LOG_EVERY == 0:
                 bar.set_postfix(loss=float(progress.loss.total), refresh=False)

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import safetensors.torch
 
 from ..schedule import Schedule
 from ..storage import read_json, require_unused, staged, write_json
@@ -43,7 +43,8 @@ def replace_weights(model: Denoiser, folder: Path, **metadata: str) -> None:
     net: Any = model.net
     weights = {name: tensor.contiguous() for name, tensor in net.state_dict().items()}
     with staged(folder / WEIGHTS) as draft:
-        save_file(weights, draft, {"format": "pt", **metadata})
+        # save_file would make the file readable by its owner alone.
+        draft.write_bytes(safetensors.torch.save(weights, {"format": "pt", **metadata}))
 
 
 def read_model(folder: Path) -> Denoiser:

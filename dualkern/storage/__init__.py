@@ -11,15 +11,18 @@ from typing import Any
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, and move it to `path` if all goes well."""
+def staged(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, and move it to `path` if all goes well.
+
+    `durable` waits for the disk first, so that a power cut cannot leave an empty file either.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(mkdtemp(prefix=".partial-", dir=path.parent))
     try:
         draft = scratch / path.name
         yield draft
-        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")] if durable else []):
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         draft.replace(path)

@@ -1,0 +1,1 @@
+"""Cases, peers and timing, shared by `dualkern bench` and the pytest-benchmark suites."""

@@ -1,0 +1,6 @@
+"""Solvers as tables, and the sampler that runs them."""
+
+from .sampler import Sampler
+from .solvers import SOLVERS
+
+__all__ = ["SOLVERS", "Sampler"]
