@@ -1,8 +1,9 @@
 """Noise schedules and timestep spacings."""
 
 import math
+from collections.abc import Hashable
 from numbers import Integral
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class Schedule:
         self.num_timesteps = len(alpha_bar)
         self.ends_without_signal = bool(alpha_bar[-1] == 0)
         self._copies = {self.levels.device: self.levels}
+        self.prepared_calls: dict[Hashable, Any] = {}  # the ops' cache, which lives as long as this
 
     @classmethod
     def from_alphas_cumprod(cls, alphas_cumprod: Tensor | ArrayLike) -> Self:

@@ -5,6 +5,8 @@
 
 #include <stdexcept>
 
+#include "../formulas/row.h"
+
 namespace dualkern::cpu {
 
 using Entry = void(const Call&, bool backward, int threads);
@@ -77,6 +79,15 @@ void use_instruction_set(const std::string& name) {
     return;
   }
   throw std::invalid_argument("this processor does not run " + name);
+}
+
+bool timesteps_are_sound(const Call& call) {
+  const bool lacks_noise = has(call.present, kResult) && !has(call.present, kStepNoise);
+  for (int64_t sample = 0; sample < call.size[kBatch]; ++sample) {
+    const Row row = row_of(call, sample);
+    if (isnan(row.signal) || (lacks_noise && row.noise != 0.0f)) return false;
+  }
+  return true;
 }
 
 void step(const Call& call, bool backward, int threads) {

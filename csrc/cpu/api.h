@@ -11,6 +11,9 @@ namespace dualkern::cpu {
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 
+// Whether every timestep is in range, and noise is there if a step needs it.
+bool timesteps_are_sound(const Call& call);
+
 void step(const Call& call, bool backward, int threads);
 void loss(const Call& call, bool backward, int threads);
 

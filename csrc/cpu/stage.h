@@ -6,11 +6,10 @@
 namespace dualkern {
 namespace {
 
+// The padding keeps neighbouring buffers from lying a multiple of 4 KiB apart, which is slow.
 struct alignas(64) Buffer {
-  char bytes[kMaxLine * sizeof(float)];
+  char bytes[kMaxLine * sizeof(float) + 192];
 };
-
-DK_INLINE int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : dtype == kBool ? 1 : 2; }
 
 DK_INLINE int64_t whole_packs(int64_t count) { return (count + kPack - 1) / kPack * kPack; }
 

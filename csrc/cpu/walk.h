@@ -1,39 +1,17 @@
 // The pass over memory on a CPU. A sample is cut into tiles of pixels; a tile's gates are opened
-// once and stay in cache while its channels stream by. The cuts do not depend on the number of
-// threads, so neither do the sums.
+// once and stay in cache while its channels stream by.
 #pragma once
 
 #include <omp.h>
 
 #include "../formulas/row.h"
-#include "stage.h"
+#include "tiling.h"
+#include "transpose.h"
 
 namespace dualkern {
 namespace {
 
-constexpr int64_t kChunkElements = 8192, kElementsPerThread = 12288, kWideChannels = 16;
-
-DK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-DK_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-DK_INLINE int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
-
-struct Tiling {
-  Axis along;  // the axis that vector lanes follow
-  int64_t pixels, tiles_per_row, tiles_per_sample, tiles_per_chunk, chunks_per_sample;
-
-  explicit Tiling(const Call& call) {
-    const int64_t channels = call.size[kChannel], width = call.size[kWidth];
-    const bool wide = call.channels_inner && channels >= kWideChannels;
-    along = wide ? kChannel : kWidth;
-    // Interleaved channels are read once each, so their tile has to stay in the first cache.
-    const int64_t budget = call.channels_inner && !wide ? 1024 : 32768;
-    pixels = smaller(kMaxLine, larger(64, budget / channels / 64 * 64));
-    tiles_per_row = parts(width, pixels);
-    tiles_per_sample = tiles_per_row * call.size[kDepth] * call.size[kHeight];
-    tiles_per_chunk = parts(kChunkElements, smaller(pixels, width) * channels);
-    chunks_per_sample = parts(tiles_per_sample, tiles_per_chunk);
-  }
-};
+constexpr int64_t kElementsPerThread = 12288;
 
 template <class Formula>
 class CpuWalk {
@@ -73,11 +51,10 @@ class CpuWalk {
   void (*line_loop)(const Formula&, Line&);
   void (*gate_loop)(const char*, int64_t, bool, Gates&);
   void (*gate_gradient_loop)(char*, int64_t, const Gates&);
-  unsigned indirect = 0;  // slots that cannot be used where they lie
-  char* origin[kSlots];   // each slot at the tile's first pixel
+  char* origin[kSlots];  // each slot at the tile's first pixel
   Line line;
   Gates gates, one_gate;
-  Buffer buffer[kSlots];
+  Buffer buffer[kSlots], spare;
 
   CpuWalk(const Call& call, const Tiling& tiling) : call(call), tiling(tiling) {
     const bool usual = !(call.present & Formula::kOptional & ~kUsual);
@@ -89,29 +66,46 @@ class CpuWalk {
       gate_loop = open_gates<Head>;
       gate_gradient_loop = write_gate_gradients<Head>;
     });
-    each_slot<kAllSlots>([&](auto s) {
-      const Operand& operand = call.operand[s];
-      if (operand.dtype != held(s) || lane_stride(s) != size_of(operand.dtype)) indirect |= 1u << s;
-    });
     line.written = call.present & Formula::kWrites;
     line.gates = tiling.along == kChannel ? &one_gate : &gates;
     line.gate_mask = tiling.along == kChannel ? 0 : -1;
   }
 
-  Dtype held(int slot) const {
-    return slot == kMask ? kFloat32 : has(kHeadSlots, slot) ? call.head_dtype : call.image_dtype;
-  }
-
-  int64_t lane_stride(int slot) const {
-    return call.operand[slot].stride[has(kSet<kGate, kGradGate>, slot) ? kWidth : tiling.along];
-  }
-
   void stage_in(int slot, const char* from, int64_t count) {
-    gather(buffer[slot], held(slot), from, call.operand[slot].dtype, lane_stride(slot), count);
+    gather(buffer[slot], held_dtype(call, slot), from, call.operand[slot].dtype,
+           tiling.lane_stride(call, slot), count);
   }
 
   void stage_out(int slot, char* to, int64_t count) {
-    scatter(to, call.operand[slot].dtype, lane_stride(slot), buffer[slot], held(slot), count);
+    scatter(to, call.operand[slot].dtype, tiling.lane_stride(call, slot), buffer[slot],
+            held_dtype(call, slot), count);
+  }
+
+  unsigned staged_slots(int64_t count) const {
+    return (count % kPack ? ~0u : tiling.staged) & ~tiling.transposed;
+  }
+
+  char* row_of_tile(int slot, int64_t channel) {
+    return buffer[slot].bytes + channel * tiling.pixels * size_of(call.operand[slot].dtype);
+  }
+
+  template <bool ToRows>
+  void transpose_tile(unsigned slots, int64_t pixels) {
+    for (slots &= tiling.transposed & ~tiling.packed; slots; slots &= slots - 1) {
+      const int slot = __builtin_ctz(slots);
+      const Operand& operand = call.operand[slot];
+      char* rows[2 * kWideChannels];
+      for (int i = 0; i < 8; ++i) rows[i] = spare.bytes;
+      int count = 0;
+      const int heads = has(tiling.packed, slot + 1) ? 3 : 1;
+      for (int head = 0; head < heads; ++head)
+        for (int c = 0; c < (head == 2 ? 1 : call.size[kChannel]); ++c)
+          rows[count++] = row_of_tile(slot + head, c);
+      transpose<ToRows>(operand.dtype, origin[slot], operand.stride[kWidth], rows, count, pixels);
+      if (!ToRows || pixels % kPack == 0) continue;
+      const int64_t size = size_of(operand.dtype);
+      while (count--) memset(rows[count] + pixels * size, 0, (kPack - pixels % kPack) * size);
+    }
   }
 
   void chunk(int64_t index, double* partials) {
@@ -141,10 +135,11 @@ class CpuWalk {
   }
 
   void tile(const Formula& formula, int64_t pixels) {
-    const unsigned staged = pixels % kPack ? ~0u : indirect;
+    const unsigned staged = staged_slots(pixels), buffered = staged | tiling.transposed;
+    transpose_tile<true>(line.read, pixels);
     if constexpr (Formula::kGated) {
       if (has(staged, kGate)) stage_in(kGate, origin[kGate], pixels);
-      gate_loop(has(staged, kGate) ? buffer[kGate].bytes : origin[kGate], whole_packs(pixels),
+      gate_loop(has(buffered, kGate) ? buffer[kGate].bytes : origin[kGate], whole_packs(pixels),
                 formula.row.signal == 0.0f, gates);
     }
     if constexpr (Formula::kPulls) memset(gates.pull, 0, whole_packs(pixels) * sizeof(float));
@@ -155,10 +150,11 @@ class CpuWalk {
       for (int64_t pixel = 0; pixel < pixels; ++pixel) channels_of(formula, pixel);
 
     if (Formula::kPulls && has(call.present, kGradGate)) {
-      gate_gradient_loop(has(staged, kGradGate) ? buffer[kGradGate].bytes : origin[kGradGate],
+      gate_gradient_loop(has(buffered, kGradGate) ? buffer[kGradGate].bytes : origin[kGradGate],
                          pixels, gates);
       if (has(staged, kGradGate)) stage_out(kGradGate, origin[kGradGate], pixels);
     }
+    transpose_tile<false>(line.written, pixels);
   }
 
   void channels_of(const Formula& formula, int64_t pixel) {
@@ -175,12 +171,13 @@ class CpuWalk {
 
   // `count` elements along the lanes' axis, from the given place in the tile.
   void span(const Formula& formula, int64_t channel, int64_t pixel, int64_t count) {
-    const unsigned staged = count % kPack ? ~0u : indirect;
+    const unsigned staged = staged_slots(count);
     char* place[kSlots];
     each_slot<kLineSlots>([&](auto s) {
       const int64_t* stride = call.operand[s].stride;
       place[s] = origin[s] + channel * stride[kChannel] + pixel * stride[kWidth];
       line.data[s] = has(staged, s) ? buffer[s].bytes : place[s];
+      if (has(tiling.transposed, s)) line.data[s] = row_of_tile(s, channel);
       if (has(staged & line.read, s)) stage_in(s, place[s], count);
     });
     line.count = count;

@@ -21,7 +21,7 @@ inline bool loads_as_vectors(const Call& call, int lanes) {
   for (int slot = 0; slot < kSlots; ++slot) {
     if (slot == kMask || !has(call.present, slot)) continue;
     const Operand& operand = call.operand[slot];
-    const int64_t size = operand.dtype == kFloat32 ? 4 : 2;
+    const int64_t size = size_of(operand.dtype);
     uintptr_t offsets = reinterpret_cast<uintptr_t>(operand.data);
     for (int axis = 0; axis < kWidth; ++axis) offsets |= operand.stride[axis];
     if (operand.stride[kWidth] != size || offsets % (size * lanes)) return false;
@@ -31,7 +31,7 @@ inline bool loads_as_vectors(const Call& call, int lanes) {
 
 inline Grid grid_of(const Call& call) {
   const auto parts = [](int64_t whole, int64_t part) { return (whole + part - 1) / part; };
-  const int dense_lanes = kVectorBytes / (call.image_dtype == kFloat32 ? 4 : 2);
+  const int dense_lanes = kVectorBytes / size_of(call.image_dtype);
   Grid grid = {};
   grid.dense = loads_as_vectors(call, dense_lanes);
   if (call.channels_inner && call.size[kChannel] >= kWideChannels)

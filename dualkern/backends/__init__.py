@@ -1,6 +1,6 @@
 """Which backend serves a call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .call import Call
-from .native import CudaBackend, NativeBackend
+from .call import Prepare
+from .native import CpuBackend, CudaBackend
 
 BACKENDS = ("reference", "cpu", "cuda", "triton")
 _FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
-
-Run = Callable[[Call], None]
 
 requested: ContextVar[str | None] = ContextVar("dualkern backend", default=None)
 
@@ -38,14 +36,14 @@ def use_backend(name: str) -> Iterator[None]:
         requested.reset(token)
 
 
-def backend_for(image: Tensor, name: str | None) -> Run:
+def backend_for(image: Tensor, name: str | None) -> Prepare:
     """The named backend, or the fastest that can take this tensor."""
     if image.dtype is torch.float64:
         if name not in (None, "reference"):
             raise BackendUnavailableError(f"the {name} backend does not take float64")
-        return reference.run
-    run = open_backend(name, image.device)
-    return run if image.numel() else reference.run
+        return reference.prepare
+    prepare = open_backend(name, image.device)
+    return prepare if image.numel() else reference.prepare
 
 
 @cache
@@ -55,18 +53,18 @@ def default_backend(device: torch.device) -> str:
 
 
 @cache
-def open_backend(name: str | None, device: torch.device) -> Run:
+def open_backend(name: str | None, device: torch.device) -> Prepare:
     name = name or default_backend(device)
     if reason := obstacle(name, device):
         raise BackendUnavailableError(f"the {name} backend is not available: {reason}")
     match name:
         case "cpu":
-            return NativeBackend(extension(), extension().cpu).run
+            return CpuBackend(extension()).prepare
         case "cuda":
-            return CudaBackend(extension(), extension().cuda).run
+            return CudaBackend(extension()).prepare
         case "triton":
-            return import_module(".triton.launch", __name__).run
-    return reference.run
+            return import_module(".triton.launch", __name__).prepare
+    return reference.prepare
 
 
 def obstacle(name: str, device: torch.device) -> str:

@@ -1,6 +1,6 @@
 """What a backend is asked to do. Every op is a step or a loss, forward or backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,12 +16,16 @@ class Inputs(NamedTuple):
     noise: Tensor | None  # a loss has it, a step does not
     step_noise: Tensor | None
     mask: Tensor | None  # expanded to the image's shape
-    levels: Tensor
     t: Tensor | None
     t_prev: Tensor | None
-    weight_x: Tensor | None = None
-    weight_eps: Tensor | None = None
-    weight_mu: Tensor | None = None
+    weight_x: Tensor | None
+    weight_eps: Tensor | None
+    weight_mu: Tensor | None
+    levels: Tensor
+
+    @property
+    def weights(self) -> tuple[Tensor | None, ...]:
+        return self.weight_x, self.weight_eps, self.weight_mu
 
 
 class Options(NamedTuple):
@@ -42,23 +46,33 @@ class Options(NamedTuple):
     constant_eps: float = 0.0
     constant_mu: float = 0.0
 
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self.constant_x, self.constant_eps, self.constant_mu
+
 
 class Call(NamedTuple):
-    """A forward call writes `result` and `terms`. A backward one finds their gradients there."""
-
     inputs: Inputs
     options: Options
-    result: Tensor | None
-    terms: Sequence[Tensor | None] = ()  # total, x, eps and mu
+    # A loss's four terms, then the result of a step. A backward call finds their gradients here.
+    outputs: Sequence[Tensor | None]
     grads: Sequence[Tensor | None] = ()  # to write, for each differentiable input; backward only
     row: Tensor | None = None  # a solver's coefficients, in place of the schedule's
     history: Tensor | None = None  # the last step's estimate, replaced by this one's
 
     @property
-    def arrays(self) -> tuple[Tensor | None, ...]:
-        """The image-sized tensors, in the order of layout.SLOTS."""
-        return (*self.inputs[:7], self.history, self.result, *self.grads)
+    def terms(self) -> Sequence[Tensor | None]:
+        return () if self.inputs.noise is None else self.outputs[:4]
 
     @property
-    def weights(self) -> list[tuple[Tensor | None, float]]:
-        return list(zip(self.inputs[-3:], self.options[-3:], strict=True))
+    def arrays(self) -> tuple[Tensor | None, ...]:
+        """The image-sized tensors, in the order of layout.SLOTS."""
+        result = self.outputs[-1] if self.options.steps else None
+        return (*self.inputs[:7], self.history, result, *self.grads)
+
+
+# Runs a call. It returns True if it also vouches for the timesteps, which spares checking them.
+Launch = Callable[[Call], bool | None]
+
+# A backend: it prepares a launch for all calls with these options, shapes, strides and dtypes.
+Prepare = Callable[[Call], Launch]

@@ -1,6 +1,6 @@
 """Reduces any shapes and strides to the five axes that kernels walk."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -38,12 +38,13 @@ class _Axis(NamedTuple):
     strides: list[int]  # one for each view
 
 
-def signature(call: Call, arrays: Sequence[torch.Tensor | None]) -> Signature:
+def signature(call: Call) -> Signature:
     """All that a layout depends on, as a cache key."""
-    strides = tuple([None if x is None else (x.stride(), x.dtype) for x in arrays])
+    strides = tuple([None if x is None else (x.stride(), x.dtype) for x in call.arrays])
     return call.inputs.image.shape, call.options.channel_dim, call.options.dual, strides
 
 
+@lru_cache(maxsize=512)
 def layout_of(signature: Signature) -> Layout:
     shape, channel_dim, dual, arrays = signature
     packed = dual and arrays[_GATE] is None

@@ -1,75 +1,83 @@
 """The C++ and CUDA kernels of the extension, which is handed addresses and strides."""
 
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .call import Call
+from .call import Call, Inputs, Launch, Options
 from .layout import Signature, layout_of, signature
 
+# Where each tensor stands in the list that `_addresses` makes.
+_T, _T_PREV, _WEIGHTS, _LEVELS = map(Inputs._fields.index, ("t", "t_prev", "weight_x", "levels"))
+_ROW, _HISTORY, _OUTPUTS = range(len(Inputs._fields), len(Inputs._fields) + 3)
 
-class NativeBackend:
-    """The CPU kernels. The CUDA ones differ only in where they run and in their scratch."""
 
-    def __init__(self, extension: ModuleType, kernels: ModuleType) -> None:
-        self.kernels = kernels
+def _addresses(call: Call) -> list[int]:
+    inputs, _, outputs, grads, row, history = call
+    return [0 if x is None else x.data_ptr() for x in (*inputs, row, history, *outputs, *grads)]
 
-        @lru_cache(maxsize=512)
-        def plan(signature: Signature) -> Any:
-            return extension.Plan(*layout_of(signature))
 
-        self.plan = plan
+class NativeBackend(ABC):
+    def __init__(self, extension: ModuleType) -> None:
+        self.extension = extension
+        self._cached_launch = lru_cache(maxsize=512)(self._new_launch)
 
-    def place(self, image: Tensor) -> Any:
-        return torch.get_num_threads()
+    def prepare(self, call: Call) -> Launch:
+        vectors = (*call.inputs[_T:_LEVELS], *call.terms)
+        strides = tuple([x.stride(0) if x is not None and x.ndim else 0 for x in vectors])
+        return self._cached_launch(signature(call), call.options, strides, bool(call.grads))
 
-    def partials(self, plan: Any, addresses: list[int], image: Tensor) -> Tensor | None:
-        return None
-
-    def run(self, call: Call) -> None:
-        inputs, options, arrays = call.inputs, call.options, call.arrays
-        plan = self.plan(signature(call, arrays))
-        addresses = [0 if x is None else x.data_ptr() for x in arrays]
-        coefficients = (
-            0 if call.row is None else call.row.data_ptr(),
-            inputs.levels.data_ptr(),
-            options.last_timestep,
-            options.column,
-            _per_sample(inputs.t, options.t_constant),
-            _per_sample(inputs.t_prev, options.t_prev_constant),
-            options.eta,
-            options.clip,
-            options.keep,
+    def _new_launch(
+        self, signature: Signature, options: Options, strides: tuple[int, ...], backward: bool
+    ) -> Launch:
+        t, t_prev, *others = strides
+        weights = [(_WEIGHTS + i, others[i], value) for i, value in enumerate(options.weights)]
+        terms = [(_OUTPUTS + i, stride, 0.0) for i, stride in enumerate(others[3:])]
+        result = _OUTPUTS + len(terms)
+        grads = result + options.steps
+        place_of_array = [*range(7), _HISTORY, result, *range(grads, grads + 6)]
+        size, channels_inner, views = layout_of(signature)
+        plan = self.extension.Plan(
+            *(size, channels_inner),
+            [(slot, place_of_array[array], *rest) for slot, array, *rest in views],
+            (
+                *(_ROW, _LEVELS, options.last_timestep, options.column),
+                *((_T, t, options.t_constant), (_T_PREV, t_prev, options.t_prev_constant)),
+                *(options.eta, options.clip, options.keep),
+            ),
+            *(weights, terms, options.per_sample, backward),
         )
-        backward, place = bool(call.grads), self.place(inputs.image)
-        if inputs.noise is None:
-            self.kernels.step(plan, addresses, coefficients, backward, place)
-            return
-        partials = None if backward else self.partials(plan, addresses, inputs.image)
-        self.kernels.loss(
-            *(plan, addresses, coefficients, backward, place),
-            [_per_sample(*weight) for weight in call.weights],
-            [_per_sample(term, 0.0) for term in call.terms],
-            options.per_sample,
-            0 if partials is None else partials.data_ptr(),
-        )
+        return self.launcher(plan, sums=bool(terms) and not backward)
+
+    @abstractmethod
+    def launcher(self, plan: Any, sums: bool) -> Launch: ...
+
+
+class CpuBackend(NativeBackend):
+    def launcher(self, plan: Any, sums: bool) -> Launch:
+        run = self.extension.cpu.run
+        return lambda call: run(plan, _addresses(call), torch.get_num_threads())
 
 
 class CudaBackend(NativeBackend):
-    def place(self, image: Tensor) -> tuple[int, int]:
+    def launcher(self, plan: Any, sums: bool) -> Launch:
+        kernels = self.extension.cuda
+
+        def launch(call: Call) -> bool:
+            image, addresses, scratch = call.inputs.image, _addresses(call), 0
+            if sums:
+                count = kernels.partial_count(plan, addresses)
+                partials = image.new_empty(count, dtype=torch.float64)
+                scratch = partials.data_ptr()
+            kernels.run(plan, addresses, *self.place(image), scratch)
+            return image.is_cuda  # there, checking timesteps would synchronise
+
+        return launch
+
+    def place(self, image: torch.Tensor) -> tuple[int, int]:
         index = image.get_device()
         # torch.cuda.current_stream() takes as long as a launch; this is the call Triton makes.
         return index, torch._C._cuda_getCurrentRawStream(index)
-
-    def partials(self, plan: Any, addresses: list[int], image: Tensor) -> Tensor:
-        return image.new_empty(self.kernels.partial_count(plan, addresses), dtype=torch.float64)
-
-
-def _per_sample(values: Tensor | None, constant: float) -> tuple[int, int, float]:
-    if values is None:
-        return 0, 0, constant
-    stride = values.stride()
-    return values.data_ptr(), stride[0] if stride else 0, constant

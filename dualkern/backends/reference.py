@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from ..coefficients import Row, step_row
-from .call import Call, Inputs, Options
+from .call import Call, Inputs, Launch, Options
 
 
-def run(call: Call) -> None:
-    inputs, options = call.inputs, call.options
-    outputs = [*call.terms, call.result] if options.steps else call.terms
-    if call.grads:
-        targets = [grad for grad in call.grads if grad is not None]
-        values = gradients(inputs, options, outputs, [grad is not None for grad in call.grads])
-    elif call.row is not None:
-        targets = [x for x in (call.result, call.history) if x is not None]
-        values = _step(inputs, options, Row(*call.row), call.history)[: len(targets)]
+def prepare(call: Call) -> Launch:
+    return _run
+
+
+def _run(call: Call) -> None:
+    inputs, options, outputs, grads, row, history = call
+    targets = [x for x in grads or (*outputs, history) if x is not None]
+    if grads:
+        values = gradients(inputs, options, outputs, [grad is not None for grad in grads])
+    elif row is not None:
+        values = _step(inputs, options, Row(*row), history)[: len(targets)]
     else:
-        targets, values = [x for x in outputs if x is not None], evaluate(inputs, options)
+        values = evaluate(inputs, options)
     for target, value in zip(targets, values, strict=True):
         target.copy_(value)
 
@@ -124,7 +126,7 @@ def _loss(inputs: Inputs, options: Options, row: Row) -> list[Tensor]:
     terms = [scale * mean_square(error) for scale, error in zip(scales, errors, strict=True)]
     weighted = [
         term * (constant if values is None else values)
-        for term, values, constant in zip(terms, inputs[-3:], options[-3:], strict=True)
+        for term, values, constant in zip(terms, inputs.weights, options.weights, strict=True)
     ]
     terms.insert(0, weighted[0] + weighted[1] + weighted[2])
     outputs = terms if options.per_sample else [term.mean() for term in terms]

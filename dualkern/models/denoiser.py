@@ -5,8 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Heads
-from ..ops.checks import check_clip, check_schedule
-from ..ops.steps import check_prediction
+from ..ops.checks import check_clip, check_prediction, check_schedule
 from ..schedule import Schedule
 
 

@@ -14,17 +14,17 @@ from .registration import fused, fused_backward, regroup
 
 
 class Direct(torch.autograd.Function):
-    """Takes the differentiable inputs, then all of them again as one tuple, and the options."""
+    """Takes the differentiable inputs; then all inputs as one tuple, the options, and the op."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        inputs, options = arguments[DIFFERENTIABLE:]
+        inputs, options, run = arguments[DIFFERENTIABLE:]
         _remember(ctx, inputs, options, requested.get())
-        return tuple(execute.forward(inputs, options, ctx.backend))
+        return tuple(run(inputs))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (*_gradients(ctx, upstream), None, None)
+        return (*_gradients(ctx, upstream), None, None, None)
 
 
 def _remember(ctx: Any, inputs: Inputs, options: Options, backend: str | None) -> None:

@@ -2,15 +2,18 @@
 
 import math
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.call import Inputs, Options
+from ..coefficients import COLUMNS, PREDICTIONS
 from ..schedule import Schedule
 
 Timestep = int | Tensor
 Weight = float | Tensor
+HeadTensors = tuple[Tensor, Tensor | None, Tensor | None]
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -22,6 +25,10 @@ class Heads(NamedTuple):
     x0: Tensor
     eps: Tensor
     gate: Tensor
+
+
+def unpack(out: Tensor | Heads) -> HeadTensors:
+    return out if type(out) is Heads else (out, None, None)  # type: ignore[return-value]
 
 
 class Image:
@@ -51,7 +58,7 @@ class Image:
             )
         self.channel_dim = channel_dim % ndim
 
-    def beside(self, x: Tensor, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def beside(self, x: object, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Check a tensor that has this image's shape, or the given one."""
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor; got {type(x).__name__}")
@@ -68,16 +75,22 @@ class Image:
             raise self._misplaced(x, name)
         return x
 
-    def heads(self, out: Tensor | Heads) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def heads(self, heads: HeadTensors, dual: bool) -> HeadTensors:
+        out, eps, gate = heads
         shape = list(self.shape)
-        if isinstance(out, Heads):
+        if eps is None and gate is None:
+            shape[self.channel_dim] += (shape[self.channel_dim] + 1) * dual
+            self.beside(out, "out (2C+1 channels)" if dual else "out", tuple(shape))
+        elif dual:
             shape[self.channel_dim] = 1
-            gate = self.beside(out.gate, "out.gate", tuple(shape))
-            return self.beside(out.x0, "out.x0"), self.beside(out.eps, "out.eps"), gate
-        shape[self.channel_dim] = 2 * shape[self.channel_dim] + 1
-        return self.beside(out, "out (2C+1 channels)", tuple(shape)), None, None
+            self.beside(out, "out.x0")
+            self.beside(eps, "out.eps")
+            self.beside(gate, "out.gate", tuple(shape))
+        else:
+            raise TypeError("out must be one tensor unless prediction is 'dual'; got Heads")
+        return heads
 
-    def timestep(self, t: Timestep, name: str) -> tuple[Tensor | None, int]:
+    def timestep(self, t: object, name: str) -> tuple[Tensor | None, int]:
         """Split a timestep into a tensor and a constant."""
         if type(t) is int:
             return None, t
@@ -90,7 +103,7 @@ class Image:
             raise TypeError(f"{name} must be an int or an integer tensor; got {t!r}")
         return None, int(t)
 
-    def weight(self, weight: Weight) -> tuple[Tensor | None, float]:
+    def weight(self, weight: Any) -> tuple[Tensor | None, float]:
         """Split a loss weight into a tensor and a constant."""
         if not isinstance(weight, Tensor):
             return None, number(weight, "each of weights")
@@ -129,6 +142,25 @@ class Image:
         return ValueError(f"{name} must be on {self.name}'s device, {self.device}; got {x.device}")
 
 
+def timed(
+    given: Inputs,
+    image: Image,
+    schedule: Schedule,
+    kind: str,
+    eta: float = 0.0,
+    clip: float = 0.0,
+    keep: bool = False,
+) -> tuple[Inputs, Options]:
+    """Check the timesteps, and gather the options that every op has."""
+    t, t_constant = image.timestep(given.t, "t")
+    t_prev, t_prev_constant = image.timestep(given.t_prev, "t_prev")
+    last, column, dual = schedule.last_timestep(kind), COLUMNS[kind], kind == "dual"
+    options = Options(
+        t_constant, t_prev_constant, last, column, dual, image.channel_dim, eta, clip, keep
+    )
+    return given._replace(t=t, t_prev=t_prev), options
+
+
 def number(value: float, name: str) -> float:
     if type(value) is not float and not isinstance(value, int | Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
@@ -138,6 +170,11 @@ def number(value: float, name: str) -> float:
 def check_schedule(schedule: Schedule) -> None:
     if not isinstance(schedule, Schedule):
         raise TypeError(f"schedule must be a dualkern.Schedule; got {type(schedule).__name__}")
+
+
+def check_prediction(prediction: str) -> None:
+    if prediction not in PREDICTIONS:
+        raise ValueError(f"prediction must be one of {', '.join(PREDICTIONS)}; got {prediction!r}")
 
 
 def check_eta(eta: float) -> float:

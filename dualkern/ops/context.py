@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def is_transformed() -> bool:
@@ -19,11 +19,14 @@ def is_batched(gradient: Tensor | None) -> bool:
     return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
-def is_observed(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a compiler, a tracer or a tensor subclass needs to see the op in the dispatcher."""
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode needs to see ops in the dispatcher."""
     return (
         torch.compiler.is_compiling()
-        or not PLAIN_TYPES.issuperset(map(type, tensors))
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )
+
+
+def is_observed(tensors: Iterable[Tensor | None]) -> bool:
+    return is_traced() or not all(x is None or type(x) in PLAIN_TENSORS for x in tensors)

@@ -1,6 +1,6 @@
 """Allocates an op's outputs and hands the call to a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,8 +29,25 @@ def allocate_grads(inputs: Inputs, needed: Sequence[bool]) -> list[Tensor | None
 def forward(inputs: Inputs, options: Options, backend: str | None) -> list[Tensor]:
     check_timesteps(inputs, options)
     outputs = allocate_outputs(inputs, options)
-    _run(inputs, options, backend, outputs, ())
+    _run(Call(*beside_image(inputs, options), outputs), backend)
     return outputs
+
+
+def prepare_forward(
+    inputs: Inputs, options: Options, backend: str | None
+) -> Callable[[Inputs], list[Tensor]]:
+    """A quicker `forward` for inputs like these, whose timesteps are on the image's device."""
+    check_timesteps(inputs, options)
+    example = Call(inputs, options, allocate_outputs(inputs, options))
+    launch = backend_for(inputs.image, backend)(example)
+
+    def prepared(inputs: Inputs) -> list[Tensor]:
+        outputs = allocate_outputs(inputs, options)
+        if not launch(Call(inputs, options, outputs)):
+            check_timesteps(inputs, options)
+        return outputs
+
+    return prepared
 
 
 def backward(
@@ -41,18 +58,9 @@ def backward(
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
     grads = allocate_grads(inputs, needed)
-    _run(inputs, options, backend, upstream, grads)
+    _run(Call(*beside_image(inputs, options), upstream, grads), backend)
     return grads
 
 
-def _run(
-    inputs: Inputs,
-    options: Options,
-    backend: str | None,
-    outputs: Sequence[Tensor | None],
-    grads: Sequence[Tensor | None],
-) -> None:
-    if not inputs.image.is_cpu:
-        inputs, options = beside_image(inputs, options)
-    result, terms = (outputs[-1], outputs[:-1]) if options.steps else (None, outputs)
-    backend_for(inputs.image, backend)(Call(inputs, options, result, terms, grads))
+def _run(call: Call, backend: str | None) -> None:
+    backend_for(call.inputs.image, backend)(call)(call)

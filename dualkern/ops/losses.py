@@ -1,16 +1,14 @@
 """The dual-output loss, alone or with a step in the same pass."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..backends.call import Inputs, Options
-from ..coefficients import COLUMNS
 from ..schedule import Schedule
-from .checks import Heads, Image, Timestep, Weight, check_eta
-from .route import levels_for, route
+from .checks import Heads, Image, Timestep, Weight, check_eta, timed, unpack
+from .route import route
 
 
 class Loss(NamedTuple):
@@ -39,8 +37,8 @@ def dual_loss(
     `weights` scales (x, eps, mu) in the total. `mask` multiplies each squared error; the means
     stay over all elements.
     """
-    image = Image(x0, "x0", channel_dim)
-    return Loss(*_loss(image, out, x0, noise, t, None, schedule, weights, reduction, mask))
+    arguments = (*unpack(out), x0, noise, None, mask, t, t)
+    return Loss(*_loss(arguments, schedule, weights, reduction, (False, 1.0, channel_dim)))
 
 
 def dual_step_loss(
@@ -59,53 +57,52 @@ def dual_step_loss(
     channel_dim: int = 1,
 ) -> tuple[Tensor, Loss]:
     """In one pass: the step from q_sample(x0, noise, t) to t_prev, and the loss of that step."""
-    image = Image(x0, "x0", channel_dim)
-    if step_noise is not None:
-        image.beside(step_noise, "step_noise")
-    step = (*image.timestep(t_prev, "t_prev"), check_eta(eta), step_noise)
-    *terms, x_prev = _loss(image, out, x0, noise, t, step, schedule, weights, reduction, mask)
+    arguments = (*unpack(out), x0, noise, step_noise, mask, t, t_prev)
+    *terms, x_prev = _loss(arguments, schedule, weights, reduction, (True, eta, channel_dim))
     return x_prev, Loss(*terms)
 
 
 def _loss(
-    image: Image,
-    out: Tensor | Heads,
-    x0: Tensor,
-    noise: Tensor,
-    t: Timestep,
-    step: tuple[Tensor | None, int, float, Tensor | None] | None,
+    arguments: tuple[Any, ...],
     schedule: Schedule,
     weights: Sequence[Weight],
     reduction: str,
-    mask: Tensor | None,
+    settings: tuple[bool, float, int],
 ) -> Sequence[Tensor]:
     if reduction not in ("mean", "none"):
         raise ValueError(f"reduction must be 'mean' or 'none'; got {reduction!r}")
-    if not isinstance(weights, tuple | list) or len(weights) != 3:
+    if not isinstance(weights, (tuple, list)) or len(weights) != 3:
         raise ValueError(f"weights must be a tuple of three, for x, eps and mu; got {weights!r}")
-    levels = levels_for(x0, schedule)
-    t_values, t_constant = image.timestep(t, "t")
-    prev_values, prev_constant, eta, step_noise = step or (t_values, t_constant - 1, 1.0, None)
-    values, constants = zip(*[image.weight(weight) for weight in weights], strict=True)
-    learned = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in values)
+    for weight in weights:
+        if getattr(weight, "requires_grad", False):
+            break
+    else:
+        return route(_check, (*arguments, *weights), schedule, (reduction == "none", *settings))
 
-    inputs = Inputs(
-        *(*image.heads(out), x0, image.beside(noise, "noise"), step_noise),
-        *(None if mask is None else image.mask(mask), levels, t_values, prev_values),
-        *(() if learned else values),
-    )
-    options = Options(
-        *(t_constant, prev_constant, schedule.last_timestep("dual"), COLUMNS["dual"], True),
-        *(image.channel_dim, eta, 0.0, False, step is not None, learned or reduction == "none"),
-        *constants,
-    )
-    outputs = route(inputs, options)
-    if not learned:
-        return outputs
     # Weights that need a gradient are applied here, to the per-sample terms.
-    x, eps, mu = (
-        term * (constant if value is None else value)
-        for term, value, constant in zip(outputs[1:4], values, constants, strict=True)
+    fixed = [weight.detach() if isinstance(weight, Tensor) else weight for weight in weights]
+    _, x, eps, mu, *x_prev = _loss(arguments, schedule, fixed, "none", settings)
+    total = (weights[0] * x + weights[1] * eps + weights[2] * mu).to(x.dtype)
+    return [term.mean() if reduction == "mean" else term for term in (total, x, eps, mu)] + x_prev
+
+
+def _check(
+    given: Inputs, schedule: Schedule, per_sample: bool, steps: bool, eta: float, channel_dim: int
+) -> tuple[Inputs, Options]:
+    image = Image(given.image, "x0", channel_dim)
+    image.heads((given.out, given.eps, given.gate), dual=True)
+    image.beside(given.noise, "noise")
+    if given.step_noise is not None:
+        image.beside(given.step_noise, "step_noise")
+    mask = None if given.mask is None else image.mask(given.mask)
+    x, eps, mu = [image.weight(weight) for weight in given.weights]
+    inputs, options = timed(given, image, schedule, "dual", check_eta(eta))
+    inputs = inputs._replace(mask=mask, weight_x=x[0], weight_eps=eps[0], weight_mu=mu[0])
+    return inputs, options._replace(
+        t_prev_constant=options.t_prev_constant - (0 if steps else 1),  # dual_loss steps to t − 1
+        steps=steps,
+        per_sample=per_sample,
+        constant_x=x[1],
+        constant_eps=eps[1],
+        constant_mu=mu[1],
     )
-    terms = [x + eps + mu, *outputs[1:4]]
-    return [*(term.mean() if reduction == "mean" else term for term in terms), *outputs[4:]]

@@ -1,6 +1,12 @@
-"""Takes a checked call to its kernel by the quickest way that is safe."""
+"""Takes a call to its kernel by the quickest way that is safe.
 
-from collections.abc import Sequence
+On small images the checks cost more than the kernel, so an eager call is checked and prepared
+once, and later ones with the same shapes, strides, dtypes and constants go straight through.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,33 +17,100 @@ from ..schedule import Schedule
 from . import execute
 from .autograd import Direct
 from .checks import check_schedule
-from .context import is_observed, is_transformed
+from .context import PLAIN_TENSORS, is_observed, is_traced, is_transformed
 from .timesteps import check_timesteps
 
+MAX_PREPARED_CALLS = 4096
 
-def levels_for(image: Tensor, schedule: Schedule) -> Tensor:
-    check_schedule(schedule)
-    if type(image) is not Tensor and type(image) is not torch.nn.Parameter:
-        # A fake tensor cannot meet a real one, and a fake copy must not be kept.
-        return torch.tensor(schedule.levels_array, device=image.device)
-    if image.is_cpu or is_transformed():
-        return schedule.levels
-    return schedule.levels_on(image.device)
+# Takes the arguments as Inputs, the schedule and the settings; raises, or returns the call.
+Check = Callable[..., tuple[Inputs, Options]]
 
 
-def route(inputs: Inputs, options: Options) -> Sequence[Tensor]:
-    if is_transformed():
-        # Transformed tensors cannot be read, so only constants are checked.
-        if inputs.t is None and inputs.t_prev is None and not torch.compiler.is_compiling():
-            check_timesteps(inputs, options)
-        elif options.steps and options.eta and inputs.step_noise is None:
-            raise ValueError(f"noise is required: a step with eta={options.eta} adds noise")
-        return reference.evaluate(inputs, options)
-    if is_observed(inputs):
-        return torch.ops.dualkern.fused(*inputs, *options)
+class Prepared(NamedTuple):
+    run: Callable[[Inputs], list[Tensor]]
+    options: Options
+    levels: Tensor
+    numbers: list[int]  # which arguments are not tensors, and so are in the options
+
+
+def route(
+    check: Check, arguments: tuple[Any, ...], schedule: Schedule, settings: tuple[Any, ...]
+) -> Sequence[Tensor]:
+    """`arguments` are the caller's, unchecked, in the order of Inputs and without `levels`."""
+    if is_traced() or is_transformed():
+        return _check_and_run(check, arguments, schedule, settings, None)
+    try:
+        described = [
+            (x.shape, x.stride(), x.dtype, x.device)
+            if type(x) in PLAIN_TENSORS
+            else (None if x is None else (type(x), x))
+            for x in arguments
+        ]
+        key = (check, settings, requested.get(), *described)
+        prepared = schedule.prepared_calls.get(key)
+    except (TypeError, AttributeError):  # the checks will say which argument is wrong
+        key = prepared = None
+    if prepared is None:
+        return _check_and_run(check, arguments, schedule, settings, key)
+
+    run, options, levels, numbers = prepared
+    tensors = [*arguments, levels]
+    for index in numbers:
+        tensors[index] = None
+    return _run_eagerly(run, tuple.__new__(Inputs, tensors), options)
+
+
+def _run_eagerly(
+    run: Callable[[Inputs], list[Tensor]], inputs: Inputs, options: Options
+) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
         differentiable = inputs[:DIFFERENTIABLE]
         for x in differentiable:
             if x is not None and x.requires_grad:
-                return Direct.apply(*differentiable, inputs, options)
-    return execute.forward(inputs, options, requested.get())
+                return Direct.apply(*differentiable, inputs, options, run)
+    return run(inputs)
+
+
+def _check_and_run(
+    check: Check,
+    arguments: tuple[Any, ...],
+    schedule: Schedule,
+    settings: tuple[Any, ...],
+    key: Hashable,
+) -> Sequence[Tensor]:
+    check_schedule(schedule)
+    inputs, options = check(Inputs(*arguments, schedule.levels), schedule, *settings)  # type: ignore[call-arg]
+    if is_transformed():
+        return _run_transformed(inputs, options)
+    inputs = inputs._replace(levels=_levels_for(inputs.image, schedule))
+    if is_observed(inputs):
+        return torch.ops.dualkern.fused(*inputs, *options)
+
+    run: Callable[[Inputs], list[Tensor]]
+    run = partial(execute.forward, options=options, backend=requested.get())
+    # A call whose tensors first need converting or moving is checked every time.
+    pairs = list(zip(arguments, inputs, strict=False))
+    device = inputs.image.device
+    if key is not None and all(x is None or (x is raw and x.device == device) for raw, x in pairs):
+        run = execute.prepare_forward(inputs, options, requested.get())
+        numbers = [index for index, (raw, x) in enumerate(pairs) if x is not raw]
+        if len(schedule.prepared_calls) >= MAX_PREPARED_CALLS:
+            schedule.prepared_calls.clear()
+        schedule.prepared_calls[key] = Prepared(run, options, inputs.levels, numbers)
+    return _run_eagerly(run, inputs, options)
+
+
+def _run_transformed(inputs: Inputs, options: Options) -> Sequence[Tensor]:
+    # Transformed tensors cannot be read, so only constants are checked.
+    if inputs.t is None and inputs.t_prev is None and not torch.compiler.is_compiling():
+        check_timesteps(inputs, options)
+    elif options.steps and options.eta and inputs.step_noise is None:
+        raise ValueError(f"noise is required: a step with eta={options.eta} adds noise")
+    return reference.evaluate(inputs, options)
+
+
+def _levels_for(image: Tensor, schedule: Schedule) -> Tensor:
+    if type(image) not in PLAIN_TENSORS:
+        # A fake tensor cannot meet a real one, and a fake copy must not be kept.
+        return torch.tensor(schedule.levels_array, device=image.device)
+    return schedule.levels if image.is_cpu else schedule.levels_on(image.device)

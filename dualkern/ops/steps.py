@@ -3,18 +3,17 @@
 from torch import Tensor
 
 from ..backends.call import Inputs, Options
-from ..coefficients import COLUMNS, PREDICTIONS
 from ..schedule import Schedule
-from .checks import Heads, Image, Timestep, check_clip, check_eta
-from .route import levels_for, route
+from .checks import Heads, Image, Timestep, check_clip, check_eta, check_prediction, timed, unpack
+from .route import route
 
 
 def q_sample(
     x0: Tensor, noise: Tensor, t: Timestep, schedule: Schedule, *, channel_dim: int = 1
 ) -> Tensor:
     """The forward process: √ᾱ·x0 + √(1−ᾱ)·noise."""
-    image = Image(x0, "x0", channel_dim)
-    return _step(image, (image.beside(noise, "noise"), None, None), x0, t, -1, schedule, "noising")
+    arguments = (noise, None, None, x0, None, None, None, t, -1, None, None, None)
+    return route(_check_noising, arguments, schedule, (channel_dim,))[0]
 
 
 def dual_x0(
@@ -28,9 +27,8 @@ def dual_x0(
     channel_dim: int = 1,
 ) -> Tensor:
     """A dual model's estimate of x0: its two heads' estimates, blended by the gate."""
-    return dual_step(
-        out, x_t, t, -1, schedule, clip=clip, clip_mode=clip_mode, channel_dim=channel_dim
-    )
+    arguments = (*unpack(out), x_t, None, None, None, t, -1, None, None, None)
+    return route(_check_step, arguments, schedule, ("dual", 0.0, clip, clip_mode, channel_dim))[0]
 
 
 def dual_step(
@@ -47,9 +45,8 @@ def dual_step(
     channel_dim: int = 1,
 ) -> Tensor:
     """A dual model's DDIM step from t to t_prev, where −1 is the clean image."""
-    image = Image(x_t, "x_t", channel_dim)
-    heads = image.heads(out)
-    return _step(image, heads, x_t, t, t_prev, schedule, "dual", eta, noise, clip, clip_mode)
+    arguments = (*unpack(out), x_t, None, noise, None, t, t_prev, None, None, None)
+    return route(_check_step, arguments, schedule, ("dual", eta, clip, clip_mode, channel_dim))[0]
 
 
 def ddim_step(
@@ -67,46 +64,29 @@ def ddim_step(
     channel_dim: int = 1,
 ) -> Tensor:
     """The DDIM step of a model that predicts "epsilon", "sample", "v_prediction" or "mean"."""
-    image = Image(x_t, "x_t", channel_dim)
-    heads = model_heads(image, out, prediction)
-    return _step(image, heads, x_t, t, t_prev, schedule, prediction, eta, noise, clip, clip_mode)
+    arguments = (*unpack(out), x_t, None, noise, None, t, t_prev, None, None, None)
+    settings = (prediction, eta, clip, clip_mode, channel_dim)
+    return route(_check_step, arguments, schedule, settings)[0]
 
 
-def check_prediction(prediction: str) -> None:
-    if prediction not in PREDICTIONS:
-        raise ValueError(f"prediction must be one of {', '.join(PREDICTIONS)}; got {prediction!r}")
+def _check_noising(given: Inputs, schedule: Schedule, channel_dim: int) -> tuple[Inputs, Options]:
+    image = Image(given.image, "x0", channel_dim)
+    image.beside(given.out, "noise")
+    return timed(given, image, schedule, "noising")
 
 
-def model_heads(
-    image: Image, out: Tensor | Heads, prediction: str
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    check_prediction(prediction)
-    if prediction == "dual":
-        return image.heads(out)
-    return image.beside(out, "out"), None, None  # type: ignore[arg-type]
-
-
-def _step(
-    image: Image,
-    heads: tuple[Tensor, Tensor | None, Tensor | None],
-    x_t: Tensor,
-    t: Timestep,
-    t_prev: Timestep,
+def _check_step(
+    given: Inputs,
     schedule: Schedule,
-    kind: str,
-    eta: float = 0.0,
-    noise: Tensor | None = None,
-    clip: float | None = None,
-    clip_mode: str = "rederive",
-) -> Tensor:
-    levels = levels_for(x_t, schedule)
-    t_values, t_constant = image.timestep(t, "t")
-    prev_values, prev_constant = image.timestep(t_prev, "t_prev")
-    if noise is not None:
-        image.beside(noise, "noise")
-    inputs = Inputs(*heads, x_t, None, noise, None, levels, t_values, prev_values)
-    options = Options(
-        *(t_constant, prev_constant, schedule.last_timestep(kind), COLUMNS[kind], kind == "dual"),
-        *(image.channel_dim, check_eta(eta), *check_clip(clip, clip_mode)),
-    )
-    return route(inputs, options)[0]
+    prediction: str,
+    eta: float,
+    clip: float | None,
+    clip_mode: str,
+    channel_dim: int,
+) -> tuple[Inputs, Options]:
+    check_prediction(prediction)
+    image = Image(given.image, "x_t", channel_dim)
+    image.heads((given.out, given.eps, given.gate), prediction == "dual")
+    if given.step_noise is not None:
+        image.beside(given.step_noise, "noise")
+    return timed(given, image, schedule, prediction, check_eta(eta), *check_clip(clip, clip_mode))

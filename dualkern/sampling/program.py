@@ -15,8 +15,7 @@ from ..backends.call import Call, Inputs, Options
 from ..coefficients import Row
 from ..models import Denoiser
 from ..ops import Heads
-from ..ops.checks import Image
-from ..ops.steps import model_heads
+from ..ops.checks import HeadTensors, Image, unpack
 
 Conditioning = Mapping[str, Any]
 
@@ -41,7 +40,7 @@ class Program:
         self.model, self.network = model, network
         self.x, self.x_next = torch.zeros_like(like), torch.zeros_like(like)
         self.image = Image(self.x, "x_T", model.channel_dim)
-        self.kernel = backend_for(self.x, requested.get())
+        self.backend = backend_for(self.x, requested.get())
         self.options = Options(
             *(0, -1, 0, 0, model.prediction == "dual", self.image.channel_dim),
             *(0.0, settings.clip, settings.keep),
@@ -82,27 +81,33 @@ class Program:
         if self.estimates:
             for branch, estimate in zip(self.branches, self.estimates, strict=True):
                 unclipped = self.options._replace(clip=0.0, keep=False)
-                inputs = self._inputs(self._predict(branch))
-                self.kernel(Call(inputs, unclipped, estimate, row=self.rows[1]))
+                self._apply(self.rows[1], self._predict(branch), unclipped, estimate)
             conditional, unconditional = self.estimates
-            heads: Any = unconditional.lerp_(conditional, self.guidance), None, None
+            heads: HeadTensors = unconditional.lerp_(conditional, self.guidance), None, None
             options = self.options._replace(dual=False)
         else:
             heads, options = self._predict(self.branches[0]), self.options
-        inputs = self._inputs(heads, self.noise)
-        self.kernel(Call(inputs, options, self.x_next, row=self.rows[0], history=self.history))
+        self._apply(self.rows[0], heads, options, self.x_next, self.noise, self.history)
         # Not written in place: a network may return a view of its input.
         self.x.copy_(self.x_next)
 
-    def _predict(self, branch: Conditioning) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _predict(self, branch: Conditioning) -> HeadTensors:
         out = self.network(self.x, self.t, **branch)
-        return model_heads(self.image, out, self.model.prediction)
+        return self.image.heads(unpack(out), self.options.dual)
 
-    def _inputs(
-        self, heads: tuple[Tensor, Tensor | None, Tensor | None], noise: Tensor | None = None
-    ) -> Inputs:
-        # A row stands in for the schedule, whose table is then never read.
-        return Inputs(*heads, self.x, None, noise, None, self.table, None, None)
+    def _apply(
+        self,
+        row: Tensor,
+        heads: HeadTensors,
+        options: Options,
+        result: Tensor,
+        noise: Tensor | None = None,
+        history: Tensor | None = None,
+    ) -> None:
+        # The row stands in for timesteps and a schedule, so `levels` is never read.
+        inputs = Inputs(*heads, self.x, None, noise, None, None, None, None, None, None, levels=row)
+        call = Call(inputs, options, [result], row=row, history=history)
+        self.backend(call)(call)
 
 
 def _guided_table(rows: Row) -> Tensor:

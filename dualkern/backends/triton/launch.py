@@ -2,14 +2,14 @@
 
 import math
 from collections import namedtuple
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from ..call import Call
+from ..call import Call, Launch
 from ..layout import SLOTS, Signature, layout_of, signature
 from .walk import add_up, walk
 
@@ -58,9 +58,13 @@ def _plan(signature: Signature) -> Plan:
     return Plan([views.get(slot) for slot in range(len(SLOTS))], size, constants)
 
 
-def run(call: Call) -> None:
+def prepare(call: Call) -> Launch:
+    return partial(_launch, _plan(signature(call)))
+
+
+def _launch(plan: Plan, call: Call) -> None:
     inputs, options, arrays = call.inputs, call.options, call.arrays
-    image, plan = inputs.image, _plan(signature(call, arrays))
+    image = inputs.image
     programs = image.shape[0] * plan.size[0]
     sums = inputs.noise is not None and not call.grads
     partials = image.new_empty(4 * programs, dtype=torch.float32) if sums else None
@@ -71,7 +75,7 @@ def run(call: Call) -> None:
             *(_per_sample(inputs.t), _per_sample(inputs.t_prev)),
             *(options.t_constant, options.t_prev_constant, options.last_timestep, options.column),
             *(options.eta, options.clip or None),
-            *(tuple(map(_per_sample, inputs[-3:])), options[-3:]),
+            *(tuple(map(_per_sample, inputs.weights)), options.weights),
             tuple(map(_per_sample, call.terms)) if call.grads and call.terms else None,
             1 / math.prod(image.shape[options.per_sample :]),
             partials,
