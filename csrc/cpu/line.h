@@ -15,6 +15,7 @@ struct alignas(64) Gates {
 
 struct Line {
   char* data[kSlots];
+  const char* ahead[kSlots];  // what the next tile will read, fetched while this one computes
   unsigned read, written;
   int64_t count;
   Gates* gates;
@@ -38,6 +39,8 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
   Gates& gates = *line.gates;
   char* data[kSlots];
   each_slot<Formula::kReads | Formula::kWrites>([&](auto s) { data[s] = line.data[s]; });
+  const char* ahead[kSlots];
+  each_slot<Formula::kReads & kAlways>([&](auto s) { ahead[s] = line.ahead[s]; });
   Vec sums[kParts][kTerms] = {};
 
   for (int64_t i = 0; i < count; i += kPack) {
@@ -45,6 +48,7 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
     const int64_t pixel = i & gate_mask;
     each_slot<Formula::kReads>([&](auto s) {
       const auto* from = reinterpret_cast<Stored<s, Head, Image>*>(data[s]);
+      if (has(kAlways, s)) __builtin_prefetch(ahead[s] + i * sizeof *from, 0, 2);
       value[0][s] = has(read, s) ? load(from + i) : Vec{};
       value[1][s] = has(read, s) ? load(from + i + kLanes) : Vec{};
     });
@@ -68,10 +72,16 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
 }
 
 template <class Head>
-void open_gates(const char* logits, int64_t count, bool no_signal, Gates& gates) {
+void open_gates(const char* logits, const char* ahead, int64_t count, bool no_signal, Gates& gates) {
+  // Two short loops overlap their iterations better than one long one.
+  for (int64_t i = 0; i < count; i += kPack) {
+    const Head* from = reinterpret_cast<const Head*>(logits) + i;
+    __builtin_prefetch(ahead + i * sizeof *from, 0, 2);
+    const auto exp = [](Vec x) { return bounded_exp(x); };
+    store(gates.q + i, gate_odds(load(from), exp), gate_odds(load(from + kLanes), exp));
+  }
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec logit = load(reinterpret_cast<const Head*>(logits) + i);
-    const Gate<Vec> gate = open_gate(logit, no_signal, [](Vec x) { return exp_of_negative(x); });
+    const Gate<Vec> gate = open_gate(load(gates.q + i), no_signal);
     write(gates.r + i, gate.r);
     write(gates.q + i, gate.q);
   }

@@ -87,8 +87,8 @@ DK_INLINE void store(float* to, Vec first, Vec second) {
 
 DK_INLINE void store(Bfloat16* to, Vec first, Vec second) {
   const auto nearest_even = [](Vec value) {
-    const Bits bits = Bits(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return rounded | Bits(value != value) >> 17;  // rounding could carry a NaN into a number
+    const Bits bits = Bits(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (rounded | Bits(value != value)) >> 16;  // rounding could carry a NaN into a number
   };
   write_narrowed(to, nearest_even(first), nearest_even(second));
 }
@@ -122,15 +122,14 @@ DK_INLINE double sum_lanes(Vec value) {
   return sum;
 }
 
-// e^x for x ≤ 0 or NaN, to about one part in 10⁷; results below 2⁻¹²⁵ are 0.
-DK_INLINE Vec exp_of_negative(Vec x) {
-  constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+// e^x for |x| ≤ 87 or NaN, to about two parts in 10⁷. The series is a minimax fit.
+DK_INLINE Vec bounded_exp(Vec x) {
+  // Adding this leaves the nearest integer, plus float32's exponent bias, in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
   const Vec shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
   const Vec rest = x - power * kLn2High - power * kLn2Low, rest2 = rest * rest;
-  const Vec tail = (1.0f / 24 + rest * (1.0f / 120)) + rest2 * (1.0f / 720 + rest * (1.0f / 5040));
-  const Vec series = 1.0f + (rest + rest2 * ((0.5f + rest * (1.0f / 6)) + rest2 * tail));
-  const Vec result = series * Vec((Bits(shifted) + 127) << 23);
-  return x < -87.0f ? Vec{} : result;
+  const Vec low = 0.499992316f + rest * 0.166671146f, high = 0.0418901465f + rest * 0.00831252135f;
+  return ((1.0f + rest) + rest2 * (low + rest2 * high)) * Vec(Bits(shifted) << 23);
 }
 
 }  // namespace

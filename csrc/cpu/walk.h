@@ -49,9 +49,10 @@ class CpuWalk {
   const Call& call;
   const Tiling& tiling;
   void (*line_loop)(const Formula&, Line&);
-  void (*gate_loop)(const char*, int64_t, bool, Gates&);
+  void (*gate_loop)(const char*, const char*, int64_t, bool, Gates&);
   void (*gate_gradient_loop)(char*, int64_t, const Gates&);
   char* origin[kSlots];  // each slot at the tile's first pixel
+  int64_t tile_pixels;
   Line line;
   Gates gates, one_gate;
   Buffer buffer[kSlots], spare;
@@ -87,6 +88,17 @@ class CpuWalk {
 
   char* row_of_tile(int slot, int64_t channel) {
     return buffer[slot].bytes + channel * tiling.pixels * size_of(call.operand[slot].dtype);
+  }
+
+  // The part of the next tile to fetch during a line. Interleaved tiles are shared out by channel.
+  const char* ahead(int slot, int64_t channel) const {
+    const Operand& operand = call.operand[slot];
+    const char* next = origin[slot] + (tiling.tiles_per_sample == 1
+                                           ? operand.stride[kBatch]
+                                           : tile_pixels * operand.stride[kWidth]);
+    if (!has(tiling.transposed, slot)) return next + channel * operand.stride[kChannel];
+    const int64_t head = has(tiling.packed, slot) ? slot - kX0Head : 0;
+    return next + (head * call.size[kChannel] + channel) * tile_pixels * size_of(operand.dtype);
   }
 
   template <bool ToRows>
@@ -135,12 +147,13 @@ class CpuWalk {
   }
 
   void tile(const Formula& formula, int64_t pixels) {
+    tile_pixels = pixels;
     const unsigned staged = staged_slots(pixels), buffered = staged | tiling.transposed;
     transpose_tile<true>(line.read, pixels);
     if constexpr (Formula::kGated) {
       if (has(staged, kGate)) stage_in(kGate, origin[kGate], pixels);
-      gate_loop(has(buffered, kGate) ? buffer[kGate].bytes : origin[kGate], whole_packs(pixels),
-                formula.row.signal == 0.0f, gates);
+      gate_loop(has(buffered, kGate) ? buffer[kGate].bytes : origin[kGate], ahead(kGate, 0),
+                whole_packs(pixels), formula.row.signal == 0.0f, gates);
     }
     if constexpr (Formula::kPulls) memset(gates.pull, 0, whole_packs(pixels) * sizeof(float));
 
@@ -178,6 +191,7 @@ class CpuWalk {
       place[s] = origin[s] + channel * stride[kChannel] + pixel * stride[kWidth];
       line.data[s] = has(staged, s) ? buffer[s].bytes : place[s];
       if (has(tiling.transposed, s)) line.data[s] = row_of_tile(s, channel);
+      line.ahead[s] = tiling.along == kWidth ? ahead(s, channel) : place[s];
       if (has(staged & line.read, s)) stage_in(s, place[s], count);
     });
     line.count = count;

@@ -57,8 +57,8 @@ __device__ __forceinline__ void visit(const Formula& formula, const Pack& pack, 
     if constexpr (Formula::kGated) {
 #pragma unroll
       for (int i = 0; i < kLanes; ++i)
-        gate[i] = open_gate(value[i][kGate], formula.row.signal == 0.0f,
-                            [](float x) { return expf(x); });
+        gate[i] = open_gate(gate_odds(value[i][kGate], [](float x) { return expf(x); }),
+                            formula.row.signal == 0.0f);
     }
     for (int64_t channel = member;;) {
 #pragma unroll

@@ -61,12 +61,25 @@ struct Gate {
   V r, q;  // q = 1 − r, accurate even where it is tiny
 };
 
+// Comparisons are false for NaN, so it passes through.
+template <class V>
+DK_INLINE V clamp(V value, float bound) {
+  const V high = bound - V{}, low = -bound - V{};
+  value = high < value ? high : value;
+  return low > value ? low : value;
+}
+
+// The odds against x̂. Past a logit of 80 the lesser weight is below 2e-35, and stays there.
 template <class V, class Exp>
-DK_INLINE Gate<V> open_gate(V logit, bool no_signal, Exp&& exp_of_negative) {
+DK_INLINE V gate_odds(V logit, Exp&& exp) {
+  return exp(clamp(-logit, 80.0f));
+}
+
+template <class V>
+DK_INLINE Gate<V> open_gate(V odds, bool no_signal) {
   if (no_signal) return {V{} + 1.0f, V{}};
-  const V odds = exp_of_negative(logit < 0.0f ? logit : -logit);
-  const V larger = 1.0f / (1.0f + odds), smaller = odds * larger;
-  return {logit < 0.0f ? smaller : larger, logit < 0.0f ? larger : smaller};
+  const V r = 1.0f / (1.0f + odds);
+  return {r, odds * r};
 }
 
 // `pull` is the gradient with respect to r, summed over a pixel's channels. Where it is zero, as

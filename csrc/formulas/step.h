@@ -14,10 +14,15 @@ struct Estimator {
   Row row;
   float clip;
   bool clips, keeps_raw;
+  bool moves;  // false where the result is the estimate itself
 
   Estimator() = default;
   DK_INLINE Estimator(const Call& call, int64_t sample)
-      : row(row_of(call, sample)), clip(call.clip), clips(clip > 0), keeps_raw(row.raw != 0) {}
+      : row(row_of(call, sample)),
+        clip(call.clip),
+        clips(clip > 0),
+        keeps_raw(row.raw != 0),
+        moves(keeps_raw || row.image != 0 || row.clipped != 1) {}
 
   template <class V>
   DK_INLINE V linear_estimate(const V* value) const {
@@ -46,15 +51,12 @@ struct Step : Estimator<Dual> {
   template <class V>
   DK_INLINE void apply(V* value, unsigned read, Gate<V> gate, V&, V*) const {
     const V raw = this->estimate(value, gate);
-    V clipped = raw;
-    if (this->clips) {
-      // Comparisons are false for NaN, so it passes through.
-      const V high = V{} + clip, low = V{} - clip;
-      clipped = high < clipped ? high : clipped;
-      clipped = low > clipped ? low : clipped;
+    const V clipped = this->clips ? clamp(raw, clip) : raw;
+    V result = clipped;
+    if (this->moves) {
+      result = row.image * value[kImage] + row.clipped * clipped;
+      if (this->keeps_raw) result += row.raw * raw;
     }
-    V result = row.image * value[kImage] + row.clipped * clipped;
-    if (this->keeps_raw) result += row.raw * raw;
     if (has(read, kStepNoise)) result += row.noise * value[kStepNoise];
     if (has(read, kHistory)) result += row.history * value[kHistory];
     value[kResult] = result;

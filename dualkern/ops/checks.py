@@ -128,7 +128,7 @@ class Image:
             )
         if mask.dtype is not torch.bool and mask.dtype not in self.dtypes:
             mask = mask.to(self.dtypes[0])
-        return mask.expand(self.shape)
+        return mask if mask.shape == self.shape else mask.expand(self.shape)
 
     def _one_a_sample(self, x: Tensor, name: str) -> None:
         if x.ndim and x.shape != (self.shape[0],):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_OR_ABSENT = frozenset({*PLAIN_TENSORS, type(None)})
 
 
 def is_transformed() -> bool:
@@ -29,4 +30,4 @@ def is_traced() -> bool:
 
 
 def is_observed(tensors: Iterable[Tensor | None]) -> bool:
-    return is_traced() or not all(x is None or type(x) in PLAIN_TENSORS for x in tensors)
+    return is_traced() or not _PLAIN_OR_ABSENT.issuperset(map(type, tensors))

@@ -1,12 +1,12 @@
 """Allocates an op's outputs and hands the call to a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..backends import backend_for, reference
-from ..backends.call import Call, Inputs, Options
+from ..backends.call import Call, Inputs, Launch, Options
 from .timesteps import beside_image, check_timesteps
 
 
@@ -15,8 +15,8 @@ def allocate_outputs(inputs: Inputs, options: Options) -> list[Tensor]:
     if inputs.noise is None:
         return [torch.empty_like(image)]
     # Separate tensors, not views of one, so that `loss.total /= n` is allowed.
-    shape = image.shape[:1] if options.per_sample else ()
-    total = image.new_empty(shape, dtype=reference.working_dtype(image))
+    shape, stride = (image.shape[:1], (1,)) if options.per_sample else ((), ())
+    total = image.new_empty_strided(shape, stride, dtype=reference.working_dtype(image))
     terms = [total, torch.empty_like(total), torch.empty_like(total), torch.empty_like(total)]
     return [*terms, torch.empty_like(image)] if options.steps else terms
 
@@ -26,41 +26,37 @@ def allocate_grads(inputs: Inputs, needed: Sequence[bool]) -> list[Tensor | None
     return [torch.empty_like(x) if need and x is not None else None for x, need in pairs]
 
 
-def forward(inputs: Inputs, options: Options, backend: str | None) -> list[Tensor]:
-    check_timesteps(inputs, options)
-    outputs = allocate_outputs(inputs, options)
-    _run(Call(*beside_image(inputs, options), outputs), backend)
-    return outputs
+class Execution:
+    """An op with its options. It may be run again on inputs of the same shapes and strides."""
 
+    def __init__(self, options: Options, backend: str | None) -> None:
+        # A CUDA backward pass runs on another thread, which does not see use_backend.
+        self.options, self.backend = options, backend
+        self._forward: Launch | None = None
+        self._backward: dict[Hashable, Launch] = {}
 
-def prepare_forward(
-    inputs: Inputs, options: Options, backend: str | None
-) -> Callable[[Inputs], list[Tensor]]:
-    """A quicker `forward` for inputs like these, whose timesteps are on the image's device."""
-    check_timesteps(inputs, options)
-    example = Call(inputs, options, allocate_outputs(inputs, options))
-    launch = backend_for(inputs.image, backend)(example)
-
-    def prepared(inputs: Inputs) -> list[Tensor]:
+    def forward(self, inputs: Inputs) -> list[Tensor]:
+        options = self.options
+        if self._forward is None:
+            check_timesteps(inputs, options)
+            outputs = allocate_outputs(inputs, options)
+            call = Call(*beside_image(inputs, options), outputs)
+            self._forward = backend_for(inputs.image, self.backend)(call)
+            self._forward(call)
+            return outputs
         outputs = allocate_outputs(inputs, options)
-        if not launch(Call(inputs, options, outputs)):
+        if not self._forward(Call(inputs, options, outputs)):
             check_timesteps(inputs, options)
         return outputs
 
-    return prepared
-
-
-def backward(
-    inputs: Inputs,
-    options: Options,
-    backend: str | None,
-    upstream: Sequence[Tensor | None],
-    needed: Sequence[bool],
-) -> list[Tensor | None]:
-    grads = allocate_grads(inputs, needed)
-    _run(Call(*beside_image(inputs, options), upstream, grads), backend)
-    return grads
-
-
-def _run(call: Call, backend: str | None) -> None:
-    backend_for(call.inputs.image, backend)(call)(call)
+    def backward(
+        self, inputs: Inputs, upstream: Sequence[Tensor | None], needed: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        grads = allocate_grads(inputs, needed)
+        call = Call(*beside_image(inputs, self.options), upstream, grads)
+        # Saved tensors can come back in another layout, as after offloading.
+        key = (needed, *[x if x is None else (x.stride(), x.dtype) for x in (*inputs, *upstream)])
+        if (launch := self._backward.get(key)) is None:
+            launch = self._backward[key] = backend_for(inputs.image, self.backend)(call)
+        launch(call)
+        return grads

@@ -31,7 +31,8 @@ def regroup(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
 
 @torch.library.custom_op("dualkern::fused", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def fused(*arguments: Any) -> list[Tensor]:
-    return execute.forward(*regroup(arguments), requested.get())
+    inputs, options = regroup(arguments)
+    return execute.Execution(options, requested.get()).forward(inputs)
 
 
 @fused.register_fake
@@ -48,7 +49,9 @@ def fused_backward(
     upstream: list[Tensor | None], needed: list[bool], backend: str | None, *arguments: Any
 ) -> list[Tensor]:
     """The gradients of the needed inputs only."""
-    grads = execute.backward(*regroup(arguments), backend or requested.get(), upstream, needed)
+    inputs, options = regroup(arguments)
+    execution = execute.Execution(options, backend or requested.get())
+    grads = execution.backward(inputs, upstream, tuple(needed))
     return [grad for grad in grads if grad is not None]
 
 

@@ -5,7 +5,6 @@ once, and later ones with the same shapes, strides, dtypes and constants go stra
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor
 from ..backends import reference, requested
 from ..backends.call import DIFFERENTIABLE, Inputs, Options
 from ..schedule import Schedule
-from . import execute
 from .autograd import Direct
 from .checks import check_schedule
 from .context import PLAIN_TENSORS, is_observed, is_traced, is_transformed
+from .execute import Execution
 from .timesteps import check_timesteps
 
 MAX_PREPARED_CALLS = 4096
@@ -27,8 +26,7 @@ Check = Callable[..., tuple[Inputs, Options]]
 
 
 class Prepared(NamedTuple):
-    run: Callable[[Inputs], list[Tensor]]
-    options: Options
+    execution: Execution
     levels: Tensor
     numbers: list[int]  # which arguments are not tensors, and so are in the options
 
@@ -53,22 +51,20 @@ def route(
     if prepared is None:
         return _check_and_run(check, arguments, schedule, settings, key)
 
-    run, options, levels, numbers = prepared
+    execution, levels, numbers = prepared
     tensors = [*arguments, levels]
     for index in numbers:
         tensors[index] = None
-    return _run_eagerly(run, tuple.__new__(Inputs, tensors), options)
+    return _run_eagerly(execution, Inputs._make(tensors))
 
 
-def _run_eagerly(
-    run: Callable[[Inputs], list[Tensor]], inputs: Inputs, options: Options
-) -> Sequence[Tensor]:
+def _run_eagerly(execution: Execution, inputs: Inputs) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
         differentiable = inputs[:DIFFERENTIABLE]
         for x in differentiable:
             if x is not None and x.requires_grad:
-                return Direct.apply(*differentiable, inputs, options, run)
-    return run(inputs)
+                return Direct.apply(*differentiable, inputs, execution)
+    return execution.forward(inputs)
 
 
 def _check_and_run(
@@ -86,18 +82,17 @@ def _check_and_run(
     if is_observed(inputs):
         return torch.ops.dualkern.fused(*inputs, *options)
 
-    run: Callable[[Inputs], list[Tensor]]
-    run = partial(execute.forward, options=options, backend=requested.get())
+    execution = Execution(options, requested.get())
+    outputs = _run_eagerly(execution, inputs)
     # A call whose tensors first need converting or moving is checked every time.
     pairs = list(zip(arguments, inputs, strict=False))
     device = inputs.image.device
     if key is not None and all(x is None or (x is raw and x.device == device) for raw, x in pairs):
-        run = execute.prepare_forward(inputs, options, requested.get())
         numbers = [index for index, (raw, x) in enumerate(pairs) if x is not raw]
         if len(schedule.prepared_calls) >= MAX_PREPARED_CALLS:
             schedule.prepared_calls.clear()
-        schedule.prepared_calls[key] = Prepared(run, options, inputs.levels, numbers)
-    return _run_eagerly(run, inputs, options)
+        schedule.prepared_calls[key] = Prepared(execution, inputs.levels, numbers)
+    return outputs
 
 
 def _run_transformed(inputs: Inputs, options: Options) -> Sequence[Tensor]:

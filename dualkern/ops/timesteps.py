@@ -39,7 +39,9 @@ def check_timesteps(inputs: Inputs, options: Options) -> None:
 
 def beside_image(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
     """Bring host timesteps to a kernel on another device; single ones travel as constants."""
-    for name in () if inputs.image.is_cpu else ("t", "t_prev"):
+    if inputs.image.is_cpu:
+        return inputs, options
+    for name in ("t", "t_prev"):
         values = getattr(inputs, name)
         if values is None or not values.is_cpu:
             continue
