@@ -54,8 +54,10 @@ class CMakeBuild(build_ext):
         import pybind11
 
         built = Path(self.build_temp, "module").resolve()
+        # The cache would remember an nvcc that is no longer wanted.
+        Path(self.build_temp, "CMakeCache.txt").unlink(missing_ok=True)
         configure = [
-            *("cmake", "--fresh", "-S", str(Path(__file__).parent), "-B", self.build_temp),
+            *("cmake", "-S", str(Path(__file__).parent), "-B", self.build_temp),
             "-GNinja",
             "-DCMAKE_BUILD_TYPE=Release",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={built}",

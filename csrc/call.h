@@ -8,7 +8,9 @@ namespace dualkern {
 // Dtype, Axis and Slot are mirrored in dualkern/backends/layout.py.
 enum Dtype { kFloat32, kBfloat16, kFloat16, kBool };
 
-static constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : dtype == kBool ? 1 : 2; }
+static constexpr int64_t size_of(Dtype dtype) {
+  return dtype == kFloat32 ? 4 : dtype == kBool ? 1 : 2;
+}
 
 enum Axis { kBatch, kChannel, kDepth, kHeight, kWidth, kAxes };
 

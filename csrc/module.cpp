@@ -33,8 +33,8 @@ PYBIND11_MODULE(_C, module) {
 #ifdef DK_WITH_CUDA
   py::module_ on_cuda = module.def_submodule("cuda");
   on_cuda.def("obstacle", cuda::obstacle);
-  on_cuda.def("partial_count", [](const Plan& plan, const Addresses& addresses) {
-    return cuda::partial_count(plan.bind(addresses));
+  on_cuda.def("partial_count", [](const Plan& plan, const Addresses& addresses, int device) {
+    return cuda::partial_count(plan.bind(addresses), device);
   });
   on_cuda.def(
       "run",

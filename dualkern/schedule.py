@@ -88,6 +88,7 @@ class Schedule:
         i = np.arange(steps)
         # A single step starts from the noisy end.
         fraction = i / (steps - 1) if steps > 1 else np.ones(1)
+        rising: np.ndarray
         match spacing:
             case "leading":
                 rising = i * (total // steps)

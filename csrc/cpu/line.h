@@ -24,8 +24,8 @@ struct Line {
 };
 
 template <int S, class Head, class Image>
-using Stored = std::conditional_t<S == kMask, float,
-                                  std::conditional_t<has(kHeadSlots, S), Head, Image>>;
+using Stored =
+    std::conditional_t<S == kMask, float, std::conditional_t<has(kHeadSlots, S), Head, Image>>;
 
 // `Optional` lists the optional slots that may be in use; the rest cost nothing.
 template <class Formula, class Head, class Image, unsigned Optional>
@@ -72,7 +72,8 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
 }
 
 template <class Head>
-void open_gates(const char* logits, const char* ahead, int64_t count, bool no_signal, Gates& gates) {
+void open_gates(const char* logits, const char* ahead, int64_t count, bool no_signal,
+                Gates& gates) {
   // Two short loops overlap their iterations better than one long one.
   for (int64_t i = 0; i < count; i += kPack) {
     const Head* from = reinterpret_cast<const Head*>(logits) + i;

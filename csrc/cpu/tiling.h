@@ -8,6 +8,7 @@ namespace dualkern {
 namespace {
 
 constexpr int64_t kChunkElements = 8192, kTileElements = 32768, kWideChannels = 16;
+constexpr int64_t kCachedElements = 1 << 20;
 
 DK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 DK_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -26,9 +27,14 @@ struct Tiling {
   unsigned packed = 0;      // of those, the two that are moved together with the x̂ slot before them
   unsigned staged = 0;      // other slots that cannot be used where they lie
 
+  int64_t elements = 1;
+  bool prefetches;  // which costs more than it gains on a call that fits the cache
+
   explicit Tiling(const Call& call) {
     const int64_t channels = call.size[kChannel], width = call.size[kWidth];
     along = call.channels_inner && channels >= kWideChannels ? kChannel : kWidth;
+    for (int64_t size : call.size) elements *= size;
+    prefetches = along == kWidth && elements > kCachedElements;
     if (channels < kWideChannels) find_transposed(call);
     for (int slot = 0; slot < kSlots; ++slot) {
       const Dtype dtype = call.operand[slot].dtype;

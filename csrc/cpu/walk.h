@@ -19,9 +19,8 @@ class CpuWalk {
   static void run(const Call& call, int threads) {
     const Tiling tiling(call);
     const int64_t chunks = call.size[kBatch] * tiling.chunks_per_sample;
-    int64_t elements = 1;
-    for (int64_t size : call.size) elements *= size;
-    threads = int(larger(1, smaller(threads, smaller(chunks, elements / kElementsPerThread))));
+    threads =
+        int(larger(1, smaller(threads, smaller(chunks, tiling.elements / kElementsPerThread))));
     double* partials = Formula::kSums ? new double[chunks * kTerms] : nullptr;
 
     const auto work = [&](int64_t thread, int64_t team) {
@@ -41,8 +40,8 @@ class CpuWalk {
 
  private:
   static constexpr unsigned kLineSlots = Formula::kReads | Formula::kWrites;
-  static constexpr unsigned kAllSlots = kLineSlots | (Formula::kGated ? kSet<kGate> : 0) |
-                                        (Formula::kPulls ? kSet<kGradGate> : 0);
+  static constexpr unsigned kAllSlots =
+      kLineSlots | (Formula::kGated ? kSet<kGate> : 0) | (Formula::kPulls ? kSet<kGradGate> : 0);
   // The optional slots of an ordinary call, which gets a loop of its own.
   static constexpr unsigned kUsual = Formula::kOptional & kHeadSlots;
 
@@ -92,10 +91,11 @@ class CpuWalk {
 
   // The part of the next tile to fetch during a line. Interleaved tiles are shared out by channel.
   const char* ahead(int slot, int64_t channel) const {
+    if (!tiling.prefetches) return reinterpret_cast<const char*>(gates.r);
     const Operand& operand = call.operand[slot];
-    const char* next = origin[slot] + (tiling.tiles_per_sample == 1
-                                           ? operand.stride[kBatch]
-                                           : tile_pixels * operand.stride[kWidth]);
+    const char* next =
+        origin[slot] + (tiling.tiles_per_sample == 1 ? operand.stride[kBatch]
+                                                     : tile_pixels * operand.stride[kWidth]);
     if (!has(tiling.transposed, slot)) return next + channel * operand.stride[kChannel];
     const int64_t head = has(tiling.packed, slot) ? slot - kX0Head : 0;
     return next + (head * call.size[kChannel] + channel) * tile_pixels * size_of(operand.dtype);
@@ -191,7 +191,7 @@ class CpuWalk {
       place[s] = origin[s] + channel * stride[kChannel] + pixel * stride[kWidth];
       line.data[s] = has(staged, s) ? buffer[s].bytes : place[s];
       if (has(tiling.transposed, s)) line.data[s] = row_of_tile(s, channel);
-      line.ahead[s] = tiling.along == kWidth ? ahead(s, channel) : place[s];
+      line.ahead[s] = ahead(s, channel);
       if (has(staged & line.read, s)) stage_in(s, place[s], count);
     });
     line.count = count;

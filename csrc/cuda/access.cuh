@@ -12,7 +12,9 @@ namespace {
 struct AnyDtype {};  // looked up at run time: for masks and uncommon mixes
 
 __device__ inline float widen(float value) { return value; }
-__device__ inline float widen(Bfloat16 value) { return __uint_as_float(uint32_t(value.bits) << 16); }
+__device__ inline float widen(Bfloat16 value) {
+  return __uint_as_float(uint32_t(value.bits) << 16);
+}
 __device__ inline float widen(Float16 value) { return __half2float(__ushort_as_half(value.bits)); }
 
 __device__ inline void narrow(float& to, float value) { to = value; }
@@ -53,8 +55,8 @@ struct Pack {
   static constexpr int kLanes = Dense ? kVectorBytes / sizeof(Image) : kStridedLanes;
 
   template <int S>
-  using Stored = std::conditional_t<S == kMask, AnyDtype,
-                                    std::conditional_t<has(kHeadSlots, S), Head, Image>>;
+  using Stored =
+      std::conditional_t<S == kMask, AnyDtype, std::conditional_t<has(kHeadSlots, S), Head, Image>>;
 
   // Moved as built-in vectors, which the compiler never splits.
   template <class T>

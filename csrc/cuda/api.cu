@@ -20,8 +20,8 @@ std::string obstacle(int device) {
   }
 }
 
-int64_t partial_count(const Call& call) {
-  return call.size[kBatch] * grid_of(call).blocks_per_sample * kTerms;
+int64_t partial_count(const Call& call, int device) {
+  return call.size[kBatch] * grid_of(call, device).blocks_per_sample * kTerms;
 }
 
 }  // namespace dualkern::cuda

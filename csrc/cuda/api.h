@@ -15,7 +15,7 @@ struct Place {
 std::string obstacle(int device);
 
 // How many doubles a loss needs in Call::partials.
-int64_t partial_count(const Call& call);
+int64_t partial_count(const Call& call, int device);
 
 void step(const Call& call, bool backward, Place place);
 void loss(const Call& call, bool backward, Place place);

@@ -8,7 +8,7 @@ namespace dualkern::cuda {
 namespace {
 
 constexpr int kVectorBytes = 16, kStridedLanes = 4;
-constexpr int64_t kWideChannels = 8, kEnoughBlocks = 4096, kMaxRounds = 8;
+constexpr int64_t kWideChannels = 8, kBlocksPerProcessor = 32, kMaxRounds = 8;
 
 struct Grid {
   bool dense;      // a pack is one aligned vector load from every operand
@@ -29,7 +29,7 @@ inline bool loads_as_vectors(const Call& call, int lanes) {
   return true;
 }
 
-inline Grid grid_of(const Call& call) {
+inline Grid grid_of(const Call& call, int device) {
   const auto parts = [](int64_t whole, int64_t part) { return (whole + part - 1) / part; };
   const int dense_lanes = kVectorBytes / size_of(call.image_dtype);
   Grid grid = {};
@@ -41,9 +41,11 @@ inline Grid grid_of(const Call& call) {
   grid.packs_per_sample = grid.packs_per_row * call.size[kDepth] * call.size[kHeight];
 
   // Large calls give a block several rounds, to spread the cost of its coefficients and sums.
+  int processors;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
   const int64_t teams = kThreads >> grid.team_shift;
-  const int64_t rounds =
-      parts(parts(grid.packs_per_sample, teams) * call.size[kBatch], kEnoughBlocks);
+  const int64_t rounds = parts(parts(grid.packs_per_sample, teams) * call.size[kBatch],
+                               processors * kBlocksPerProcessor);
   grid.packs_per_block = teams * (rounds < kMaxRounds ? rounds : kMaxRounds);
   grid.blocks_per_sample = parts(grid.packs_per_sample, grid.packs_per_block);
   return grid;

@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Formula>
 struct CudaWalk {
   static void run(const Call& call, Place place) {
-    const Grid grid = grid_of(call);
+    const Grid grid = grid_of(call, place.device);
     const int64_t blocks = call.size[kBatch] * grid.blocks_per_sample;
     auto kernel = walk_kernel<Formula, Pack<AnyDtype, AnyDtype, false>>;
     if (!call.uncommon_dtypes) {

@@ -9,9 +9,9 @@ namespace {
 enum Level { kSignal, kSpread, kOverSignal, kOverSpread, kLevelColumns = 14 };
 
 struct Row {
-  float signal, spread;          // √ᾱ and √(1−ᾱ)
-  float from_image, from_head;   // the linear head's estimate of x0
-  float image, raw, clipped;     // weights of x_t, m and clamp(m) in the result
+  float signal, spread;         // √ᾱ and √(1−ᾱ)
+  float from_image, from_head;  // the linear head's estimate of x0
+  float image, raw, clipped;    // weights of x_t, m and clamp(m) in the result
   float noise, history;
 };
 

@@ -68,11 +68,12 @@ class CudaBackend(NativeBackend):
 
         def launch(call: Call) -> bool:
             image, addresses, scratch = call.inputs.image, _addresses(call), 0
+            device, stream = self.place(image)
             if sums:
-                count = kernels.partial_count(plan, addresses)
+                count = kernels.partial_count(plan, addresses, device)
                 partials = image.new_empty(count, dtype=torch.float64)
                 scratch = partials.data_ptr()
-            kernels.run(plan, addresses, *self.place(image), scratch)
+            kernels.run(plan, addresses, device, stream, scratch)
             return image.is_cuda  # there, checking timesteps would synchronise
 
         return launch

@@ -29,7 +29,9 @@ def _run(call: Call) -> None:
 def evaluate(inputs: Inputs, options: Options) -> list[Tensor]:
     """The loss's four terms, if it is one, then the step's result, if there is one."""
     row = _row(inputs, options)
-    values = _step(inputs, options, row)[:1] if inputs.noise is None else _loss(inputs, options, row)
+    values = (
+        _step(inputs, options, row)[:1] if inputs.noise is None else _loss(inputs, options, row)
+    )
     if options.steps:
         values[-1] = values[-1].to(inputs.image.dtype)
     return values
@@ -88,7 +90,9 @@ def _add(total: Tensor, weight: Tensor, values: Tensor | None) -> Tensor:
     return total + weight * torch.where(weight == 0, 0, values.to(total.dtype))
 
 
-def _step(inputs: Inputs, options: Options, row: Row, history: Tensor | None = None) -> list[Tensor]:
+def _step(
+    inputs: Inputs, options: Options, row: Row, history: Tensor | None = None
+) -> list[Tensor]:
     """The next state, and the clipped estimate of x0."""
     x_t = inputs.image.to(working_dtype(inputs.image))
     if options.dual:

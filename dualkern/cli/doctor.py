@@ -22,5 +22,7 @@ def run(options: argparse.Namespace) -> int:
         state = f"FAILED: {finding.fault}" if finding.fault else "ok"
         default = f", the default on {finding.device.type}" if finding.default else ""
         summary = f"{state}{default}" + (f"; error against float64: {errors}" if errors else "")
-        print(f"  {finding.backend:<10}", f"absent: {finding.absence}" if finding.absence else summary)
+        print(
+            f"  {finding.backend:<10}", f"absent: {finding.absence}" if finding.absence else summary
+        )
     return int(any(finding.fault for finding in findings))

@@ -66,4 +66,4 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
 
 def _fit(image: np.ndarray, size: int) -> np.ndarray:
     picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    return np.atleast_3d(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC))
+    return np.atleast_3d(np.asarray(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC)))

@@ -54,5 +54,7 @@ class Denoiser(nn.Module):
             return out
         if not isinstance(getattr(out, "sample", None), Tensor):
             kind = type(out).__name__
-            raise TypeError(f"net must return a tensor, Heads or an output with .sample; got {kind}")
+            raise TypeError(
+                f"net must return a tensor, Heads or an output with .sample; got {kind}"
+            )
         return out.sample

@@ -58,4 +58,6 @@ def read_model(folder: Path) -> Denoiser:
     if missing := {"alphas_cumprod", "prediction", "shape", "clip"} - manifest.keys():
         raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
     schedule, unet = Schedule(manifest["alphas_cumprod"]), read_unet(folder / "unet")
-    return Denoiser(unet, schedule, manifest["prediction"], manifest["shape"], clip=manifest["clip"])
+    return Denoiser(
+        unet, schedule, manifest["prediction"], manifest["shape"], clip=manifest["clip"]
+    )

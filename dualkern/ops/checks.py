@@ -113,7 +113,7 @@ class Image:
     def mask(self, mask: Tensor) -> Tensor:
         if not isinstance(mask, Tensor):
             raise TypeError(f"mask must be a tensor; got {type(mask).__name__}")
-        if mask.requires_grad and torch.is_grad_enabled():
+        if mask.requires_grad:
             raise ValueError("mask must not require a gradient; pass mask.detach()")
         if mask.device != self.device:
             raise self._misplaced(mask, "mask")

@@ -74,7 +74,7 @@ def _loss(
     if not isinstance(weights, (tuple, list)) or len(weights) != 3:
         raise ValueError(f"weights must be a tuple of three, for x, eps and mu; got {weights!r}")
     for weight in weights:
-        if getattr(weight, "requires_grad", False):
+        if type(weight) is not float and isinstance(weight, Tensor) and weight.requires_grad:
             break
     else:
         return route(_check, (*arguments, *weights), schedule, (reduction == "none", *settings))

@@ -27,6 +27,7 @@ Check = Callable[..., tuple[Inputs, Options]]
 
 class Prepared(NamedTuple):
     execution: Execution
+    differentiable: bool
     levels: Tensor
     numbers: list[int]  # which arguments are not tensors, and so are in the options
 
@@ -39,7 +40,7 @@ def route(
         return _check_and_run(check, arguments, schedule, settings, None)
     try:
         described = [
-            (x.shape, x.stride(), x.dtype, x.device)
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
             if type(x) in PLAIN_TENSORS
             else (None if x is None else (type(x), x))
             for x in arguments
@@ -47,23 +48,20 @@ def route(
         key = (check, settings, requested.get(), *described)
         prepared = schedule.prepared_calls.get(key)
     except (TypeError, AttributeError):  # the checks will say which argument is wrong
-        key = prepared = None
+        return _check_and_run(check, arguments, schedule, settings, None)
     if prepared is None:
         return _check_and_run(check, arguments, schedule, settings, key)
 
-    execution, levels, numbers = prepared
+    execution, differentiable, levels, numbers = prepared
     tensors = [*arguments, levels]
     for index in numbers:
         tensors[index] = None
-    return _run_eagerly(execution, Inputs._make(tensors))
+    return _run_eagerly(execution, Inputs._make(tensors), differentiable)
 
 
-def _run_eagerly(execution: Execution, inputs: Inputs) -> Sequence[Tensor]:
-    if torch.is_grad_enabled():
-        differentiable = inputs[:DIFFERENTIABLE]
-        for x in differentiable:
-            if x is not None and x.requires_grad:
-                return Direct.apply(*differentiable, inputs, execution)
+def _run_eagerly(execution: Execution, inputs: Inputs, differentiable: bool) -> Sequence[Tensor]:
+    if differentiable and torch.is_grad_enabled():
+        return Direct.apply(*inputs[:DIFFERENTIABLE], inputs, execution)
     return execution.forward(inputs)
 
 
@@ -83,7 +81,8 @@ def _check_and_run(
         return torch.ops.dualkern.fused(*inputs, *options)
 
     execution = Execution(options, requested.get())
-    outputs = _run_eagerly(execution, inputs)
+    differentiable = any(x is not None and x.requires_grad for x in inputs)
+    outputs = _run_eagerly(execution, inputs, differentiable)
     # A call whose tensors first need converting or moving is checked every time.
     pairs = list(zip(arguments, inputs, strict=False))
     device = inputs.image.device
@@ -91,7 +90,7 @@ def _check_and_run(
         numbers = [index for index, (raw, x) in enumerate(pairs) if x is not raw]
         if len(schedule.prepared_calls) >= MAX_PREPARED_CALLS:
             schedule.prepared_calls.clear()
-        schedule.prepared_calls[key] = Prepared(execution, inputs.levels, numbers)
+        schedule.prepared_calls[key] = Prepared(execution, differentiable, inputs.levels, numbers)
     return outputs
 
 

@@ -63,10 +63,10 @@ class Network:
             for module in training:
                 module.training = True
 
-    def fingerprint(self, device: torch.device) -> Hashable:
+    def fingerprint(self, device: torch.device, job: object) -> Hashable:
         """Changes when a captured graph would be stale. New values in the same memory are fine."""
         if not isinstance(self.model.net, nn.Module):
-            return object()  # what a function closes over cannot be seen
+            return job  # what a function closes over cannot be seen, so its graph serves one job
         weights = chain(self.model.parameters(), self.model.buffers())
         return (
             tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in weights),

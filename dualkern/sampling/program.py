@@ -50,7 +50,9 @@ class Program:
         self.adds_noise = (rows.noise != 0).tolist()
         self.noise = like.new_zeros(like.shape) if any(self.adds_noise) else None
         self.history = torch.zeros_like(like) if rows.history.any() else None
-        self.table = (_guided_table(rows) if uncond is not None else settings.table[:, None]).to(like)
+        self.table = (_guided_table(rows) if uncond is not None else settings.table[:, None]).to(
+            like
+        )
         self.timesteps = torch.tensor(settings.timesteps, device=like.device)
         self.rows, self.t = self.table[0].clone(), self.timesteps[0].repeat(len(like))
 

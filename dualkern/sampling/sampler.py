@@ -81,7 +81,7 @@ class Sampler:
         if isinstance(generator, Sequence) and len(generator) != len(x_T):
             raise ValueError(f"generator must list {len(x_T)} generators; got {len(generator)}")
         cond, uncond = _checked_branches(cond, uncond, guidance)
-        return self._solve(x_T, cond, uncond, guidance, generator, len(x_T))
+        return self._solve(x_T, cond, uncond, guidance, generator, len(x_T), job=object())
 
     def sample(
         self,
@@ -118,7 +118,7 @@ class Sampler:
         dtype = torch.float32 if weight is None else reference.working_dtype(weight)
         # A short last batch is padded where another size would be compiled or captured anew.
         pads = self._network.compiles(device) or self._captures(device)
-        shape = self.model.shape
+        shape, job = self.model.shape, object()
 
         def batch(start: int) -> Tensor:
             indices = range(start, min(start + batch_size, num))
@@ -127,7 +127,7 @@ class Sampler:
             x_T = fill_normal(torch.zeros(size, *shape, dtype=dtype, device=device), generators)
             rows = torch.arange(start, start + size).clamp(max=num - 1)
             branches = _rows_of(cond, rows, num), uncond and _rows_of(uncond, rows, num)
-            return self._solve(x_T, *branches, guidance, generators, len(indices))
+            return self._solve(x_T, *branches, guidance, generators, len(indices), job)
 
         return map(batch, range(0, num, batch_size))
 
@@ -144,12 +144,13 @@ class Sampler:
         guidance: float,
         generators: Generators,
         count: int,
+        job: object,
     ) -> Tensor:
         """Only the first `count` images are wanted; any others are padding."""
         if not count:
             return x_T.clone()
         with self._network.running(x_T.device):
-            program = self._program(x_T, cond, uncond)
+            program = self._program(x_T, cond, uncond, job)
             program.begin(x_T, cond, uncond, guidance)
             state = program.x[:count]
             for index, t_prev in enumerate([*self.timesteps[1:], -1]):
@@ -162,11 +163,13 @@ class Sampler:
                     state.copy_(shown if edited is None else _same_shape(edited, state))
             return state.to(x_T.dtype, copy=True)
 
-    def _program(self, x_T: Tensor, cond: Conditioning, uncond: Conditioning | None) -> Program:
+    def _program(
+        self, x_T: Tensor, cond: Conditioning, uncond: Conditioning | None, job: object
+    ) -> Program:
         key = None
         if self._captures(x_T.device):
             layouts = _describe({"x_T": x_T}), _describe(cond), _describe(uncond)
-            key = layouts, requested.get(), self._network.fingerprint(x_T.device)
+            key = layouts, requested.get(), self._network.fingerprint(x_T.device, job)
             if self._cached is not None and self._cached[0] == key:
                 return self._cached[1]
         self._cached = None  # frees the old graph's memory before the new one needs it
