@@ -44,25 +44,28 @@ DK_INLINE void write(void* to, T value) {
 DK_INLINE Bits read_widened(const void* from) {
 #if defined(__AVX512F__)
   return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from)));
-#elif defined(__AVX2__)
-  return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from)));
 #else
   return __builtin_convertvector(read<Halves>(from), Bits);
 #endif
 }
 
 DK_INLINE void write_narrowed(void* to, Bits first, Bits second) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  write(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(first), __m256i(second)), 0xd8));
-#else
   write(to, __builtin_convertvector(first, Halves));
   write(static_cast<Halves*>(to) + 1, __builtin_convertvector(second, Halves));
-#endif
 }
 
 DK_INLINE Vec load(const float* from) { return read<Vec>(from); }
 
-DK_INLINE Vec load(const Bfloat16* from) { return Vec(read_widened(from) << 16); }
+DK_INLINE Vec load(const Bfloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Widens and shifts in one shuffle: byte 0x80 selects zero.
+  const Bits kPlaces = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(from));
+  return Vec(_mm256_shuffle_epi8(twice, __m256i(kPlaces)));
+#else
+  return Vec(read_widened(from) << 16);
+#endif
+}
 
 DK_INLINE Vec load(const Float16* from) {
 #if defined(__AVX512F__)
@@ -86,11 +89,27 @@ DK_INLINE void store(float* to, Vec first, Vec second) {
 }
 
 DK_INLINE void store(Bfloat16* to, Vec first, Vec second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Rounds all 16 values at once, on their high and low halves.
+  typedef uint16_t Words __attribute__((vector_size(32)));
+  const __m256i split = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i a = _mm256_shuffle_epi8(__m256i(first), split);
+  const __m256i b = _mm256_shuffle_epi8(__m256i(second), split);
+  const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
+  const __m256i carry =
+      _mm256_srli_epi16(_mm256_avg_epu16(low, __m256i((Words(high) & 1) | 0x7ffe)), 15);
+  // Saturating keeps a NaN one: computed NaNs are quiet, so they show in the high half.
+  const __m256i rounded =
+      _mm256_min_epu16(_mm256_adds_epu16(high, carry), __m256i(Words(high) | 0x7fff));
+  write(to, _mm256_permute4x64_epi64(rounded, 0xd8));
+#else
   const auto nearest_even = [](Vec value) {
     const Bits bits = Bits(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
     return (rounded | Bits(value != value)) >> 16;  // rounding could carry a NaN into a number
   };
   write_narrowed(to, nearest_even(first), nearest_even(second));
+#endif
 }
 
 DK_INLINE void store(Float16* to, Vec first, Vec second) {

@@ -48,7 +48,7 @@ def test_sixteen_bit_values_round_as_torch_does(device, target, dtype):
     bits = torch.arange(-(2**15), 2**15, step).to(torch.int16)
     every = bits.view(dtype).to(device).view(1, 1, -1)
     midway = (every.float() + every.roll(1).float()) / 2
-    all_ones_nan = torch.full_like(every, -1, dtype=torch.int32).view(torch.float32)
+    all_ones_nan = ((every.view(torch.int16).int() << 31) | 0x7FFFFFFF).view(torch.float32)
     for source, stored in [(every, torch.float32), (midway, dtype), (all_ones_nan, dtype)]:
         zeros = torch.zeros_like(source, dtype=stored)
         found = dk.ddim_step(source, zeros, 0, -1, SCHEDULE, "sample")
