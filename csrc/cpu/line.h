@@ -16,6 +16,7 @@ struct alignas(64) Gates {
 struct Line {
   char* data[kSlots];
   const char* ahead[kSlots];  // what the next tile will read, fetched while this one computes
+  bool prefetches;
   unsigned read, written;
   int64_t count;
   Gates* gates;
@@ -36,6 +37,7 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
   const unsigned read = (line.read & Optional) | (Formula::kReads & kAlways);
   const unsigned written = (line.written & Optional) | (Formula::kWrites & kAlways);
   const int64_t count = line.count, gate_mask = line.gate_mask;
+  const bool prefetches = line.prefetches;
   Gates& gates = *line.gates;
   char* data[kSlots];
   each_slot<Formula::kReads | Formula::kWrites>([&](auto s) { data[s] = line.data[s]; });
@@ -48,7 +50,7 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
     const int64_t pixel = i & gate_mask;
     each_slot<Formula::kReads>([&](auto s) {
       const auto* from = reinterpret_cast<Stored<s, Head, Image>*>(data[s]);
-      if (has(kAlways, s)) __builtin_prefetch(ahead[s] + i * sizeof *from, 0, 2);
+      if (has(kAlways, s) && prefetches) __builtin_prefetch(ahead[s] + i * sizeof *from, 0, 2);
       value[0][s] = has(read, s) ? load(from + i) : Vec{};
       value[1][s] = has(read, s) ? load(from + i + kLanes) : Vec{};
     });
@@ -67,8 +69,12 @@ __attribute__((flatten)) void run_line(const Formula& shared, Line& line) {
       if (has(written, s)) store(to + i, value[0][s], value[1][s]);
     });
   }
-  if constexpr (Formula::kSums)
-    for (int term = kTermX; term < kTerms; ++term) line.sums[term] += sums[0][term] + sums[1][term];
+  if constexpr (Formula::kSums) {
+    // Written out: indexed by a variable, the sums would live in memory and not in registers.
+    line.sums[kTermX] += sums[0][kTermX] + sums[1][kTermX];
+    line.sums[kTermEps] += sums[0][kTermEps] + sums[1][kTermEps];
+    line.sums[kTermMu] += sums[0][kTermMu] + sums[1][kTermMu];
+  }
 }
 
 template <class Head>
@@ -77,7 +83,7 @@ void open_gates(const char* logits, const char* ahead, int64_t count, bool no_si
   // Two short loops overlap their iterations better than one long one.
   for (int64_t i = 0; i < count; i += kPack) {
     const Head* from = reinterpret_cast<const Head*>(logits) + i;
-    __builtin_prefetch(ahead + i * sizeof *from, 0, 2);
+    if (ahead) __builtin_prefetch(ahead + i * sizeof *from, 0, 2);
     const auto exp = [](Vec x) { return bounded_exp(x); };
     store(gates.q + i, gate_odds(load(from), exp), gate_odds(load(from + kLanes), exp));
   }

@@ -44,6 +44,10 @@ struct Tiling {
     // A transposed tile has to fit its slot's buffer.
     const int64_t budget = transposed ? kMaxLine : kTileElements;
     for (pixels = kMaxLine; pixels > 64 && pixels * channels > budget;) pixels /= 2;
+    // With no gates to keep and nothing to stage, no buffer limits a line.
+    if (!has(call.present, kGate) && !(staged & call.present) && along == kWidth &&
+        width % kPack == 0)
+      pixels = kChunkElements / 2;
     tiles_per_row = parts(width, pixels);
     tiles_per_sample = tiles_per_row * call.size[kDepth] * call.size[kHeight];
     tiles_per_chunk = parts(kChunkElements, smaller(pixels, width) * channels);

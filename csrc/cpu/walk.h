@@ -66,6 +66,7 @@ class CpuWalk {
       gate_loop = open_gates<Head>;
       gate_gradient_loop = write_gate_gradients<Head>;
     });
+    line.prefetches = tiling.prefetches;
     line.written = call.present & Formula::kWrites;
     line.gates = tiling.along == kChannel ? &one_gate : &gates;
     line.gate_mask = tiling.along == kChannel ? 0 : -1;
@@ -91,7 +92,7 @@ class CpuWalk {
 
   // The part of the next tile to fetch during a line. Interleaved tiles are shared out by channel.
   const char* ahead(int slot, int64_t channel) const {
-    if (!tiling.prefetches) return reinterpret_cast<const char*>(gates.r);
+    if (!tiling.prefetches) return nullptr;
     const Operand& operand = call.operand[slot];
     const char* next =
         origin[slot] + (tiling.tiles_per_sample == 1 ? operand.stride[kBatch]

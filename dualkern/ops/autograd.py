@@ -27,6 +27,10 @@ class Direct(torch.autograd.Function):
         return (*_gradients(ctx, upstream), None, None)
 
 
+# Function.apply only adds support for torch.func, whose calls never come this way.
+apply_direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]
+
+
 def _remember(ctx: Any, inputs: Inputs, execution: Execution) -> None:
     ctx.save_for_backward(*inputs)
     ctx.set_materialize_grads(False)

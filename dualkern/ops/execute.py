@@ -1,6 +1,7 @@
 """Allocates an op's outputs and hands the call to a backend."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +23,8 @@ def allocate_outputs(inputs: Inputs, options: Options) -> list[Tensor]:
 
 
 def allocate_grads(inputs: Inputs, needed: Sequence[bool]) -> list[Tensor | None]:
-    pairs = zip(inputs, needed, strict=False)
-    return [torch.empty_like(x) if need and x is not None else None for x, need in pairs]
+    sources: Any = inputs
+    return [torch.empty_like(sources[i]) if need else None for i, need in enumerate(needed)]
 
 
 class Execution:
@@ -45,7 +46,7 @@ class Execution:
             self._forward(call)
             return outputs
         outputs = allocate_outputs(inputs, options)
-        if not self._forward(Call(inputs, options, outputs)):
+        if not self._forward(tuple.__new__(Call, (inputs, options, outputs, (), None, None))):
             check_timesteps(inputs, options)
         return outputs
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..backends import reference, requested
 from ..backends.call import DIFFERENTIABLE, Inputs, Options
 from ..schedule import Schedule
-from .autograd import Direct
+from .autograd import apply_direct
 from .checks import check_schedule
 from .context import PLAIN_TENSORS, is_observed, is_traced, is_transformed
 from .execute import Execution
@@ -56,12 +56,12 @@ def route(
     tensors = [*arguments, levels]
     for index in numbers:
         tensors[index] = None
-    return _run_eagerly(execution, Inputs._make(tensors), differentiable)
+    return _run_eagerly(execution, tuple.__new__(Inputs, tensors), differentiable)
 
 
 def _run_eagerly(execution: Execution, inputs: Inputs, differentiable: bool) -> Sequence[Tensor]:
     if differentiable and torch.is_grad_enabled():
-        return Direct.apply(*inputs[:DIFFERENTIABLE], inputs, execution)
+        return apply_direct(*inputs[:DIFFERENTIABLE], inputs, execution)
     return execution.forward(inputs)
 
 
