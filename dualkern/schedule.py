@@ -79,7 +79,7 @@ class Schedule:
     def last_timestep(self, prediction: str) -> int:
         """The highest timestep at which a model of this kind has an estimate of x0."""
         undefined = self.ends_without_signal and prediction == "epsilon"
-        return self.num_timesteps - 1 - undefined
+        return self.num_timesteps - (2 if undefined else 1)
 
     def timesteps(self, steps: int, spacing: str = "trailing") -> list[int]:
         """Exactly `steps` timesteps, strictly falling."""

@@ -33,10 +33,10 @@ def save(
         "training": training,
         "alphas_cumprod": model.schedule.alphas_cumprod.tolist(),
     }
-    with staged(Path(folder)) as draft:
-        net.save_config(draft / "unet")
-        replace_weights(model, draft)
-        write_json(draft / MANIFEST, manifest)
+    # Filled in place, since it may be a mount or the working folder; the manifest comes last.
+    net.save_config(Path(folder, "unet"))
+    replace_weights(model, Path(folder))
+    write_json(Path(folder, MANIFEST), manifest)
 
 
 def replace_weights(model: Denoiser, folder: Path, **metadata: str) -> None:

@@ -79,7 +79,8 @@ class Image:
         out, eps, gate = heads
         shape = list(self.shape)
         if eps is None and gate is None:
-            shape[self.channel_dim] += (shape[self.channel_dim] + 1) * dual
+            if dual:
+                shape[self.channel_dim] = 2 * shape[self.channel_dim] + 1
             self.beside(out, "out (2C+1 channels)" if dual else "out", tuple(shape))
         elif dual:
             shape[self.channel_dim] = 1

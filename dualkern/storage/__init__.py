@@ -12,7 +12,7 @@ from typing import Any
 
 @contextmanager
 def staged(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, and move it to `path` if all goes well.
+    """Yield a place to write a file, and move it to `path` if all goes well.
 
     `durable` waits for the disk first, so that a power cut cannot leave an empty file either.
     """
@@ -22,8 +22,8 @@ def staged(path: Path, durable: bool = True) -> Iterator[Path]:
     try:
         draft = scratch / path.name
         yield draft
-        for file in filter(Path.is_file, [draft, *draft.rglob("*")] if durable else []):
-            with file.open("rb") as written:
+        if durable:
+            with draft.open("rb") as written:
                 os.fsync(written.fileno())
         draft.replace(path)
     finally:

@@ -60,6 +60,13 @@ def test_a_diverging_run_stops_and_keeps_finite_weights(data, tmp_path, monkeypa
     assert all(p.isfinite().all() for p in dk.load(tmp_path / "run").parameters())
 
 
+def test_a_run_can_be_the_empty_working_folder(data, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    list(dk.train(data, ".", recipe(1)))
+    assert dk.load(".").shape == (1, 8, 8)
+
+
 def test_a_size_that_the_network_cannot_halve_leaves_no_folder(data, tmp_path):
     with pytest.raises(ValueError, match="multiples of 4"):
         next(dk.train(data, tmp_path / "run", recipe(1, size=10)))
