@@ -6,9 +6,11 @@
 namespace dualkern {
 namespace {
 
+constexpr int kBufferElements = 4096;
+
 // The padding keeps neighbouring buffers from lying a multiple of 4 KiB apart, which is slow.
 struct alignas(64) Buffer {
-  char bytes[kMaxLine * sizeof(float) + 192];
+  char bytes[kBufferElements * sizeof(float) + 192];
 };
 
 DK_INLINE int64_t whole_packs(int64_t count) { return (count + kPack - 1) / kPack * kPack; }

@@ -7,7 +7,7 @@
 namespace dualkern {
 namespace {
 
-constexpr int64_t kChunkElements = 8192, kTileElements = 32768, kWideChannels = 16;
+constexpr int64_t kChunkElements = 8192, kTileElements = 32768, kWideChannels = 64;
 constexpr int64_t kCachedElements = 1 << 20;
 
 DK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -41,8 +41,8 @@ struct Tiling {
       if (dtype != held_dtype(call, slot) || lane_stride(call, slot) != size_of(dtype))
         staged |= 1u << slot;
     }
-    // A transposed tile has to fit its slot's buffer.
-    const int64_t budget = transposed ? kMaxLine : kTileElements;
+    // A transposed tile has to fit its slot's buffer, and is best kept in the first cache.
+    const int64_t budget = !transposed ? kTileElements : channels <= 8 ? kMaxLine : kBufferElements;
     for (pixels = kMaxLine; pixels > 64 && pixels * channels > budget;) pixels /= 2;
     // With no gates to keep and nothing to stage, no buffer limits a line.
     if (!has(call.present, kGate) && !(staged & call.present) && along == kWidth &&

@@ -121,6 +121,20 @@ class CpuWalk {
     }
   }
 
+  // The whole packs of a long run go apart from its tail, so that only the tail is staged.
+  static int64_t body_of(int64_t count) {
+    return count < 8 * kPack ? count : count - count % kPack;
+  }
+
+  void locate(int64_t sample, int64_t row, int64_t w) {
+    const int64_t d = row ? row / call.size[kHeight] : 0, h = row - d * call.size[kHeight];
+    each_slot<kAllSlots>([&](auto s) {
+      const int64_t* stride = call.operand[s].stride;
+      origin[s] = call.operand[s].data + sample * stride[kBatch] + d * stride[kDepth] +
+                  h * stride[kHeight] + w * stride[kWidth];
+    });
+  }
+
   void chunk(int64_t index, double* partials) {
     const int64_t sample = index / tiling.chunks_per_sample;
     const int64_t first = index % tiling.chunks_per_sample * tiling.tiles_per_chunk;
@@ -130,13 +144,14 @@ class CpuWalk {
 
     int64_t row = first / tiling.tiles_per_row, w = first % tiling.tiles_per_row * tiling.pixels;
     for (int64_t n = smaller(tiling.tiles_per_chunk, tiling.tiles_per_sample - first); n--;) {
-      const int64_t d = row ? row / call.size[kHeight] : 0, h = row - d * call.size[kHeight];
-      each_slot<kAllSlots>([&](auto s) {
-        const int64_t* stride = call.operand[s].stride;
-        origin[s] = call.operand[s].data + sample * stride[kBatch] + d * stride[kDepth] +
-                    h * stride[kHeight] + w * stride[kWidth];
-      });
-      tile(formula, smaller(tiling.pixels, call.size[kWidth] - w));
+      const int64_t pixels = smaller(tiling.pixels, call.size[kWidth] - w);
+      const int64_t body = tiling.transposed || tiling.along == kChannel ? pixels : body_of(pixels);
+      locate(sample, row, w);
+      tile(formula, body);
+      if (body < pixels) {
+        locate(sample, row, w + body);
+        tile(formula, pixels - body);
+      }
       w += tiling.pixels;
       if (w >= call.size[kWidth]) w = 0, ++row;
     }
@@ -177,8 +192,10 @@ class CpuWalk {
       store(one_gate.q, Vec{} + gates.q[pixel], Vec{} + gates.q[pixel]);
       store(one_gate.pull, Vec{}, Vec{});
     }
-    for (int64_t c = 0; c < call.size[kChannel]; c += kMaxLine)
-      span(formula, c, pixel, smaller(kMaxLine, call.size[kChannel] - c));
+    for (int64_t c = 0, count; c < call.size[kChannel]; c += count) {
+      count = body_of(smaller(kMaxLine, call.size[kChannel] - c));
+      span(formula, c, pixel, count);
+    }
     if constexpr (Formula::kPulls)
       gates.pull[pixel] = float(sum_lanes(load(one_gate.pull) + load(one_gate.pull + kLanes)));
   }

@@ -38,7 +38,7 @@ def _remember(ctx: Any, inputs: Inputs, execution: Execution) -> None:
 
 
 def _gradients(ctx: Any, upstream: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    inputs, execution = Inputs._make(ctx.saved_tensors), ctx.execution
+    inputs, execution = tuple.__new__(Inputs, ctx.saved_tensors), ctx.execution
     needed = ctx.needs_input_grad[:DIFFERENTIABLE]
     given = [grad for grad in upstream if grad is not None]
     if not given:

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_OR_ABSENT = frozenset({*PLAIN_TENSORS, type(None)})
@@ -12,7 +14,7 @@ _PLAIN_OR_ABSENT = frozenset({*PLAIN_TENSORS, type(None)})
 
 def is_transformed() -> bool:
     """Under torch.func or forward-mode differentiation, which only plain torch can follow."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_batched(gradient: Tensor | None) -> bool:
@@ -22,11 +24,7 @@ def is_batched(gradient: Tensor | None) -> bool:
 
 def is_traced() -> bool:
     """Whether a compiler, a tracer or a dispatch mode needs to see ops in the dispatcher."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def is_observed(tensors: Iterable[Tensor | None]) -> bool:

@@ -46,6 +46,7 @@ class Execution:
             self._forward(call)
             return outputs
         outputs = allocate_outputs(inputs, options)
+        # Made without its constructor, which is a Python function.
         if not self._forward(tuple.__new__(Call, (inputs, options, outputs, (), None, None))):
             check_timesteps(inputs, options)
         return outputs
@@ -54,7 +55,9 @@ class Execution:
         self, inputs: Inputs, upstream: Sequence[Tensor | None], needed: tuple[bool, ...]
     ) -> list[Tensor | None]:
         grads = allocate_grads(inputs, needed)
-        call = Call(*beside_image(inputs, self.options), upstream, grads)
+        call = tuple.__new__(
+            Call, (*beside_image(inputs, self.options), upstream, grads, None, None)
+        )
         # Saved tensors can come back in another layout, as after offloading.
         key = (needed, *[x if x is None else (x.stride(), x.dtype) for x in (*inputs, *upstream)])
         if (launch := self._backward.get(key)) is None:

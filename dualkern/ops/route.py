@@ -40,7 +40,7 @@ def route(
         return _check_and_run(check, arguments, schedule, settings, None)
     try:
         described = [
-            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+            (x.shape, x.stride(), x.dtype, x.is_cpu or x.device, x.requires_grad)
             if type(x) in PLAIN_TENSORS
             else (None if x is None else (type(x), x))
             for x in arguments

@@ -54,7 +54,7 @@ def test_any_operand_in_any_layout(device, layout, which):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 33, 130])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 33, 63, 64, 130])
 def test_any_channel_count_interleaved(device, channels, dtype):
     check([channels_last(x) for x in random_images((2, channels, 3, 23), device, dtype)])
 
