@@ -28,7 +28,7 @@ class Direct(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, whose calls never come this way.
-apply_direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]
+apply_direct = super(torch.autograd.Function, Direct).apply
 
 
 def _remember(ctx: Any, inputs: Inputs, execution: Execution) -> None:
