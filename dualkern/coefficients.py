@@ -39,7 +39,7 @@ def level_table(alphas_cumprod: Tensor) -> Tensor:
     columns = [signal, spread, over_signal, over_spread]
     columns += [over_signal, -noise_ratio] * 2 + [zero, zero + 1, signal, -spread]
 
-    t = torch.arange(len(alpha_bar)) - 1
+    t = torch.arange(len(alpha_bar), device=alpha_bar.device) - 1
     posterior = step_row(torch.stack(columns, 1), t, t - 1, eta=1.0)
     columns += [-posterior.image / posterior.clipped, 1 / posterior.clipped]
     return torch.stack(columns, 1)

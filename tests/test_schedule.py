@@ -70,6 +70,12 @@ def test_bad_betas_are_refused(betas):
         dk.Schedule.from_betas(betas)
 
 
+def test_a_schedule_stays_on_the_host_under_another_default_device():
+    with torch.device("meta"):
+        schedule = dk.Schedule.linear()
+    torch.testing.assert_close(schedule.levels, SCHEDULE.levels, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_used_schedule_copies_and_pickles():
     _, x, noise, _ = random_images()
     wanted = dk.q_sample(x, noise, 5, SCHEDULE)

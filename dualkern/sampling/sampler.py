@@ -125,7 +125,7 @@ class Sampler:
             size = min(batch_size, num) if pads else len(indices)
             generators = image_generators(seed, indices, device)
             x_T = fill_normal(torch.zeros(size, *shape, dtype=dtype, device=device), generators)
-            rows = torch.arange(start, start + size).clamp(max=num - 1)
+            rows = torch.arange(start, start + size, device="cpu").clamp(max=num - 1)
             branches = _rows_of(cond, rows, num), uncond and _rows_of(uncond, rows, num)
             return self._solve(x_T, *branches, guidance, generators, len(indices), job)
 
