@@ -10,13 +10,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/cpu/api.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/cpu/api.cpp
+                    csrc/layers/bind.cpp csrc/layers/scratch.cpp)
 target_compile_definitions(_C PRIVATE DK_WITH_CPU)
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
 # The same kernels once for each instruction set; csrc/cpu/api.cpp chooses at run time.
 function(add_cpu_kernels isa)
-  add_library(${isa} OBJECT csrc/cpu/step.cpp csrc/cpu/loss.cpp)
+  add_library(${isa} OBJECT csrc/cpu/step.cpp csrc/cpu/loss.cpp csrc/layers/kernels.cpp)
   target_compile_definitions(${isa} PRIVATE DK_ISA=${isa})
   target_compile_options(${isa} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno
                          $<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=200> ${ARGN})

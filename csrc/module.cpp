@@ -9,6 +9,8 @@
 namespace py = pybind11;
 using namespace dualkern;
 
+void bind_layers(py::module_& module);
+
 PYBIND11_MODULE(_C, module) {
   using Terms = std::vector<Plan::Values<double>>;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
@@ -18,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
 
 #ifdef DK_WITH_CPU
   py::module_ on_cpu = module.def_submodule("cpu");
+  bind_layers(on_cpu);
   on_cpu.def("instruction_sets", cpu::instruction_sets);
   on_cpu.def("use_instruction_set", cpu::use_instruction_set);
   on_cpu.def(

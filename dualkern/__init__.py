@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .backends import use_backend
     from .models import Denoiser, load, save
-    from .ops import Heads, Loss, ddim_step, dual_loss, dual_step, dual_step_loss, dual_x0, q_sample
+    from .models.fused import fuse
+    from .ops import Heads, Loss, ddim_step, dual_loss, dual_step, dual_step_loss, dual_x0, group_norm_silu, q_sample
     from .sampling import Sampler
     from .schedule import Schedule
     from .training import Recipe, train
@@ -23,6 +24,8 @@ __all__ = [
     "dual_step",
     "dual_step_loss",
     "dual_x0",
+    "fuse",
+    "group_norm_silu",
     "load",
     "q_sample",
     "save",
@@ -35,6 +38,7 @@ _OUTSIDE_OPS = {
     "Recipe": "training",
     "Sampler": "sampling",
     "Schedule": "schedule",
+    "fuse": "models.fused",
     "load": "models",
     "save": "models",
     "train": "training",

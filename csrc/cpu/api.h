@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../call.h"
+#include "../layers/layers.h"
 
 namespace dualkern::cpu {
 
@@ -16,5 +17,10 @@ bool timesteps_are_sound(const Call& call);
 
 void step(const Call& call, bool backward, int threads);
 void loss(const Call& call, bool backward, int threads);
+const layers::Kernels& layers();
+
+// Faulting in fresh memory 4 KiB at a time costs more than filling it.
+constexpr int64_t kHugePage = 2 << 20;
+void ask_for_huge_pages(uintptr_t begin, int64_t bytes);
 
 }  // namespace dualkern::cpu

@@ -1,6 +1,6 @@
 """Which backend serves a call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -10,8 +10,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import reference
+from . import norm, reference
 from .call import Prepare
+from .layers import norm_layer
 from .native import CpuBackend, CudaBackend
 
 BACKENDS = ("reference", "cpu", "cuda", "triton")
@@ -65,6 +66,25 @@ def open_backend(name: str | None, device: torch.device) -> Prepare:
         case "triton":
             return import_module(".triton.launch", __name__).prepare
     return reference.prepare
+
+
+def layer_backend(x: Tensor, name: str | None) -> str:
+    """Whose kernels run the network's layers. On a GPU they are Triton's, under `cuda` too."""
+    if backend_for(x, name) is reference.prepare:
+        return "reference"
+    return "triton" if name == "triton" else _default_layer_backend(x.device)
+
+
+@cache
+def _default_layer_backend(device: torch.device) -> str:
+    name = "cpu" if device.type == "cpu" else "triton"
+    return "reference" if obstacle(name, device) else name
+
+
+def open_norm(name: str) -> Callable[[norm.NormCall], None]:
+    if name == "triton":
+        return import_module(".triton.norm", __name__).run
+    return norm.run if name == "reference" else lambda call: norm_layer(call)()
 
 
 def obstacle(name: str, device: torch.device) -> str:

@@ -2,6 +2,7 @@
 
 from .checks import Heads
 from .losses import Loss, dual_loss, dual_step_loss
+from .norm import group_norm_silu
 from .steps import ddim_step, dual_step, dual_x0, q_sample
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "dual_step",
     "dual_step_loss",
     "dual_x0",
+    "group_norm_silu",
     "q_sample",
 ]

@@ -1,0 +1,169 @@
+// The convolution: patches in, a matrix product for each position, tiles of output out.
+#pragma once
+
+#include <omp.h>
+
+#include <numeric>
+#include <stdlib.h>
+#include <stdio.h>
+
+#include "filters.h"
+#include "patches.h"
+
+namespace dualkern::layers {
+namespace {
+
+inline int64_t knob(const char* name, int64_t value) { const char* s = getenv(name); return s ? atol(s) : value; }
+
+template <class Method>
+class Convolver {
+  using Patch = typename Method::Patch;
+  using Tile = typename Method::Tile;
+  static constexpr bool kWinograd = std::is_same_v<Method, Winograd>;
+  static constexpr int kSide = Tile::kOut, kTaps = Method::kSize * Method::kSize;
+
+ public:
+  explicit Convolver(const Conv& conv)
+      : conv_(conv),
+        shape_(conv.geometry),
+        strips_(conv.source.batch, shape_.out_height, shape_.out_width, kSide),
+        inputs_(channels_of(conv.source.parts)) {
+    for (const Filter& filter : conv.filters) {
+      for (int64_t o = 0; o < filter.outputs; o += kBlock)
+        blocks_.push_back({&filter, o, lesser(kBlock, filter.outputs - o), outputs_ + o});
+      outputs_ += filter.outputs;
+    }
+  }
+
+  // Each round of tiles transforms the weights anew, so rounds are as long as the cache allows.
+  // With too few tiles for a round each, the threads share them and divide the outputs.
+  void run(int threads) const {
+    const int64_t wanted = kWinograd ? knob("TW", 128) : kTaps > 1 ? knob("T3", 128) : knob("T1", 256);
+    const int64_t longest = divide_up(wanted, strips_.band), blocks = blocks_.size();
+    const int64_t teams = threads / std::gcd<int64_t>(threads, blocks);
+    const bool shared = strips_.size < threads * longest && teams < threads;
+    const int64_t rounds = lesser(
+        strips_.size, round_up(divide_up(strips_.size, longest), shared ? teams : threads));
+    const int64_t tiles = divide_up(strips_.size, rounds) * strips_.band;
+    const auto start = [&](int64_t round) { return round * strips_.size / rounds; };
+
+    const Patches<Patch> reader(conv_.source, strips_, kSide * shape_.stride, shape_.pad);
+    const Panels patches(Patch::kOut * Patch::kOut, tiles, inputs_);
+    const Panels sums(Tile::kIn * Tile::kIn, tiles, lesser(kBlock, outputs_));
+    const int64_t own = reader.floats() + sums.floats() + (kTaps + kPoints) * kFilterPlane;
+    float* memory = scratch(threads * own + (shared ? rounds : threads) * patches.floats());
+
+#pragma omp parallel num_threads(threads)
+    {
+      const int thread = omp_get_thread_num();
+      Patches<Patch> my_reader = reader.at(memory + thread * own);
+      const Panels my_sums = sums.at(memory + thread * own + reader.floats());
+      const auto patches_of = [&](int64_t round) {
+        return patches.at(memory + threads * own + (shared ? round : thread) * patches.floats());
+      };
+      const auto read = [&](int64_t round, int64_t index) {
+        const Strip strip = strips_[index];
+        my_reader.write_to(patches_of(round), strip.first - strips_[start(round)].first, strip);
+      };
+      const auto finish = [&](int64_t round, const Outputs& block) {
+        const int64_t begin = start(round), end = start(round + 1);
+        const int64_t first = strips_.tiles_before(begin);
+        multiply_all(patches_of(round), strips_.tiles_before(end) - first, block, my_sums);
+        for (int64_t i = begin; i < end; ++i) write_out(my_sums, first, strips_[i], block);
+      };
+      if (shared) {
+#pragma omp for schedule(static)
+        for (int64_t i = 0; i < strips_.size; ++i) read(((i + 1) * rounds - 1) / strips_.size, i);
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t i = 0; i < rounds * blocks; ++i) finish(i / blocks, blocks_[i % blocks]);
+      } else {
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t round = 0; round < rounds; ++round) {
+          for (int64_t i = start(round); i < start(round + 1); ++i) read(round, i);
+          for (const Outputs& block : blocks_) finish(round, block);
+        }
+      }
+    }
+  }
+
+ private:
+  // The weights are worked on in the memory after `sums`.
+  __attribute__((noinline)) void multiply_all(const Panels& patches, int64_t tiles, const Outputs& outputs,
+                    const Panels& sums) const {
+    float *taps = sums.data + sums.floats(), *points = taps + kTaps * kFilterPlane;
+    const int64_t pitch = round_up(outputs.count, kLanes);
+    for (int64_t block = 0; block < patches.blocks; ++block) {
+      const int64_t depth = lesser(kBlock, inputs_ - block * kBlock);
+      gather_taps<Method::kSize>(outputs, block * kBlock, depth, pitch, taps);
+      const auto add = [&](int position, const float* weights, int to, int64_t depth, bool more) {
+        multiply({patches(block, position), patches.pitch, 1, weights, pitch, sums(0, to),
+                  sums.pitch, tiles, depth, outputs.count, block > 0 || more});
+      };
+      if constexpr (kWinograd) {
+        const bool doubled = conv_.source.upsample && shape_.pad == 1;
+        for (int y = 0; y < kPoints; ++y) {
+          if (!doubled || y != kMinusOne) kTransformTaps[y](taps, depth * pitch, points);
+          for (int x = 0, position = y * kPoints; x < kPoints; ++x, ++position) {
+            if (!doubled || (y != kMinusOne && x != kMinusOne))
+              add(position, points + x * kFilterPlane, position, depth, false);
+            else if (block == 0)
+              add(position, points, position, 0, false);
+          }
+        }
+      } else {
+        for (int tap = 0; tap < kTaps; ++tap) add(tap, taps + tap * kFilterPlane, 0, depth, tap);
+      }
+    }
+  }
+
+  __attribute__((noinline)) void write_out(const Panels& sums, int64_t first, const Strip& strip,
+                 const Outputs& outputs) const {
+    const int64_t top = strip.row * kSide, rows = shape_.out_height - top;
+    const int64_t pixel = outputs_, line = shape_.out_width * pixel, plane = sums.plane;
+    const float *bias = outputs.filter->bias.as(), *residual = conv_.residual.as();
+    float* out = conv_.out.as();
+    const float scale = conv_.scale;
+    for (int64_t i = 0; i < strip.count; ++i) {
+      const int64_t left = (strip.column + i) * kSide, columns = shape_.out_width - left;
+      const int64_t corner =
+          (strip.sample * shape_.out_height + top) * line + left * pixel + outputs.channel;
+      const auto write_tile = [&](int64_t c, int64_t some, int64_t rows, int64_t columns) {
+        const float* from = sums(0, 0, strip.first - first + i) + c;
+        const Vec offset = bias ? load_some(bias + outputs.first + c, some) : Vec{};
+        transform<Tile>([&](int y, int x) { return load(from + (y * Tile::kIn + x) * plane); },
+                        [&](int y, int x, Vec value) {
+                          if (y >= rows || x >= columns) return;
+                          const int64_t at = corner + c + y * line + x * pixel;
+                          value += offset;
+                          if (residual) value += load_some(residual + at, some);
+                          store_some(out + at, value * scale, some);
+                        });
+      };
+      int64_t c = 0;
+      if (rows >= kSide && columns >= kSide)
+        for (; c + kLanes <= outputs.count; c += kLanes) write_tile(c, kLanes, kSide, kSide);
+      for (; c < outputs.count; c += kLanes) write_tile(c, outputs.count - c, rows, columns);
+    }
+  }
+
+  const Conv& conv_;
+  const Geometry shape_;
+  const Strips strips_;
+  const int64_t inputs_;
+  int64_t outputs_ = 0;
+  std::vector<Outputs> blocks_;
+};
+
+void conv(const Conv& given, int threads) {
+  Conv call = given;
+  Geometry& shape = call.geometry;
+  // A 1×1 convolution does not care for rows, and long ones make long strips.
+  if (shape.size == 1 && shape.stride == 1 && !call.source.upsample) {
+    call.source.width = shape.out_width = shape.out_height * shape.out_width;
+    call.source.height = shape.out_height = 1;
+  }
+  with_method(shape, [&](auto method) { Convolver<decltype(method)>(call).run(threads); });
+}
+
+}  // namespace
+}  // namespace dualkern::layers

@@ -1,0 +1,100 @@
+"""What diffusers' blocks compute, said once in terms of an engine's layers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backends.layers import Filter, Window
+from ...backends.norm import Norm
+from ...backends.reference import working_dtype
+from ...ops.norm import modulate, normalize
+from .engines import Engine
+
+
+def filter_of(layer: Any) -> Filter:
+    return Filter(layer.weight, layer.bias)
+
+
+def norm_of(layer: Any, silu: bool = True) -> Norm:
+    return Norm(None, layer.weight, layer.bias, layer.num_groups, layer.eps, silu)
+
+
+def time_terms(block: Any, embedding: Tensor | None) -> Tensor | None:
+    """What a resnet's second norm needs of the timestep, with a row for each embedding."""
+    if embedding is None or block.time_emb_proj is None:
+        return None
+    terms = block.time_emb_proj(embedding if block.skip_time_act else F.silu(embedding))
+    if block.time_embedding_norm == "default":
+        return terms.to(working_dtype(terms)) + block.conv1.bias
+    gain, bias = modulate(block.norm2.weight, block.norm2.bias, *terms.chunk(2, 1))
+    assert gain is not None and bias is not None
+    return torch.cat([gain, bias], 1)
+
+
+def resnet(engine: Engine, block: Any, parts: Sequence[Tensor], terms: Tensor | None) -> Tensor:
+    """The first convolution's bias, and the timestep's terms, are folded into the second norm."""
+    first, norm = [Filter(block.conv1.weight)], norm_of(block.norm1)
+    if block.down:
+        pooled = engine.apply(lambda x: F.avg_pool2d(normalize([x], norm), 2), *parts)
+        hidden, parts = engine.conv([pooled], first), [engine.apply(_halve, *parts)]
+    else:
+        hidden = engine.conv(parts, first, norm, Window(upsample=block.up))
+        parts = [engine.apply(_double, *parts)] if block.up else parts
+
+    if block.conv_shortcut is not None:
+        residual = engine.conv(parts, [filter_of(block.conv_shortcut)])
+    else:
+        residual = parts[0] if len(parts) == 1 else engine.apply(_concatenate, *parts)
+
+    second = norm_of(block.norm2)._replace(add=block.conv1.bias)
+    if terms is not None and block.time_embedding_norm == "default":
+        second = second._replace(add=terms)
+    elif terms is not None:
+        gain, bias = terms.chunk(2, 1)
+        second = second._replace(gain=gain, bias=bias)
+    finish = partial(engine.conv, residual=residual, scale=1 / block.output_scale_factor)
+    if block.dropout.training and block.dropout.p:
+        return finish([block.dropout(normalize([hidden], second))], [filter_of(block.conv2)])
+    return finish([hidden], [filter_of(block.conv2)], second)
+
+
+def attention(engine: Engine, block: Any, x: Tensor, context: Tensor | None = None) -> Tensor:
+    """Tokens are the pixels of an image, in `context` too."""
+    norm = None if block.group_norm is None else norm_of(block.group_norm, silu=False)
+    query, key, value = filter_of(block.to_q), filter_of(block.to_k), filter_of(block.to_v)
+    if context is None:
+        queries = keys_and_values = engine.conv([x], [query, key, value], norm)
+    else:
+        queries = engine.conv([x], [query], norm)
+        keys_and_values = engine.conv([context], [key, value])
+    return engine.conv(
+        [engine.attend(queries, keys_and_values, block.heads, len(query.weight))],
+        [filter_of(block.to_out[0])],
+        residual=x if block.residual_connection else None,
+        scale=1 / block.rescale_output_factor,
+    )
+
+
+def upsample(engine: Engine, block: Any, x: Tensor) -> Tensor:
+    conv = block.conv if block.name == "conv" else block.Conv2d_0
+    return engine.conv([x], [filter_of(conv)], window=Window(upsample=True))
+
+
+def downsample(engine: Engine, block: Any, x: Tensor) -> Tensor:
+    return engine.conv([x], [filter_of(block.conv)], window=Window(2, block.padding == 1))
+
+
+def _double(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2.0)
+
+
+def _halve(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 2)
+
+
+def _concatenate(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, 1)

@@ -1,0 +1,124 @@
+"""`fuse`: gives blocks a subclass whose forward uses our kernels. Nothing else about them changes.
+
+Each call checks the block anew, so hooks and LoRA layers may come and go afterwards.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from diffusers.models.attention_processor import Attention
+from diffusers.models.downsampling import Downsample2D
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+from ...ops.conv import channels_last
+from . import blocks
+from .engines import engine_for
+from .ordinary import is_ordinary, stock_class
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _takes(block: nn.Module, x: Tensor, *others: Any) -> bool:
+    return x.ndim == 4 and x.numel() > 0 and not any(others) and is_ordinary(block)
+
+
+class FusedResnet(ResnetBlock2D):
+    def forward(self, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        x = input_tensor
+        if self.time_emb_proj is None:
+            timed = temb is None and self.time_embedding_norm == "default"
+        else:
+            timed = temb is not None and temb.ndim == 2 and len(temb) in (1, len(x))
+        if not (timed and _takes(self, x, args, kwargs)):
+            return super().forward(x, temb, *args, **kwargs)
+        return blocks.resnet(engine_for(x), self, [channels_last(x)], blocks.time_terms(self, temb))
+
+
+class FusedAttention(Attention):
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        x, context = _as_image(hidden_states), encoder_hidden_states
+        unknown = [name for name in kwargs if name != "temb"]  # only a spatial norm reads temb
+        odd = context is not None and not (context.ndim == 3 and len(context) == len(x) and context.numel())
+        if not _takes(self, x, attention_mask is not None, unknown, odd):
+            return super().forward(hidden_states, context, attention_mask, **kwargs)
+        context = None if context is None else channels_last(_as_image(context))
+        out = blocks.attention(engine_for(x), self, channels_last(x), context)
+        return out if hidden_states.ndim == 4 else out.squeeze(3).transpose(1, 2)
+
+
+class FusedUpsample(Upsample2D):
+    def forward(self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        x = hidden_states
+        if not _takes(self, x, output_size is not None, args, kwargs):
+            return super().forward(x, output_size, *args, **kwargs)
+        return blocks.upsample(engine_for(x), self, channels_last(x))
+
+
+class FusedDownsample(Downsample2D):
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = hidden_states
+        if not _takes(self, x, args, kwargs):
+            return super().forward(x, *args, **kwargs)
+        return blocks.downsample(engine_for(x), self, channels_last(x))
+
+
+class OutputConv(nn.Conv2d):
+    """Fused blocks work channels-last, which must not show in a model that was not."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = super().forward(input)
+        return out.contiguous() if self.weight.is_contiguous() else out
+
+
+_FUSED = {
+    kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample, FusedDownsample)
+}
+
+
+def fuse(model: Model) -> Model:
+    """Speed up a diffusers model's resnets, attention and resampling, in place, and return it.
+
+    The parameters and the state dict stay as they are, and nothing is cached.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch module, such as pipe.unet; got {type(model).__name__}"
+        )
+    _swap(model)
+    if not any(stock_class(module) in _FUSED for module in model.modules()):
+        warnings.warn(f"fuse found no block to swap in {type(model).__name__}", stacklevel=2)
+    return model
+
+
+@contextmanager
+def fused_for_now(model: nn.Module) -> Iterator[None]:
+    swapped = _swap(model)
+    try:
+        yield
+    finally:
+        for module in swapped:
+            module.__class__ = stock_class(module)
+
+
+def _swap(model: nn.Module) -> list[nn.Module]:
+    kinds: dict[nn.Module, type] = {m: _FUSED[type(m)] for m in model.modules() if type(m) in _FUSED}
+    for name, module in model.named_modules() if kinds else ():
+        if name.rpartition(".")[2] == "conv_out" and type(module) is nn.Conv2d:
+            kinds[module] = OutputConv
+    for module, kind in kinds.items():
+        module.__class__ = kind
+    return list(kinds)
+
+
+def _as_image(tokens: Tensor) -> Tensor:
+    return tokens.transpose(1, 2).unsqueeze(3) if tokens.ndim == 3 else tokens

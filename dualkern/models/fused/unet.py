@@ -1,0 +1,177 @@
+"""A UNet2DModel's whole inference forward, fused across its blocks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from diffusers import UNet2DModel
+from diffusers.models.attention_processor import Attention
+from diffusers.models.downsampling import Downsample2D
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets import unet_2d_blocks as stock
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+from ...ops.conv import channels_last
+from . import blocks
+from .engines import Engine, engine_for, runs_natively
+from .ordinary import is_conv, is_layer, is_ordinary, is_untouched, stock_class
+from .tape import Tape
+
+_DOWN = stock.DownBlock2D, stock.AttnDownBlock2D, stock.ResnetDownsampleBlock2D
+_UP = stock.UpBlock2D, stock.AttnUpBlock2D, stock.ResnetUpsampleBlock2D
+
+# A CPU takes a batch in turns of about this many pixels a thread. More would leave the cache;
+# fewer would transform the weights more often.
+import os
+PIXELS_A_THREAD = int(os.environ.get("PX", 8192))
+
+
+def can_fuse_whole(unet: Any) -> bool:
+    if type(unet) is not UNet2DModel or not all(map(is_untouched, unet.modules())):
+        return False
+    return (
+        all(type(level) in _DOWN for level in unet.down_blocks)
+        and all(type(level) in _UP and not getattr(level, "s1", None) for level in unet.up_blocks)
+        and type(unet.mid_block) in (stock.UNetMidBlock2D, type(None))
+        and all(is_ordinary(block) for block, _, _ in _route(unet))
+        and unet.config.time_embedding_type != "fourier"
+        and is_conv(unet.conv_in)
+        and is_conv(unet.conv_out)
+        and is_layer(unet.conv_norm_out, nn.GroupNorm)
+        and is_layer(unet.conv_act, nn.SiLU)
+    )
+
+
+def check_size(unet: Any, x: Tensor) -> None:
+    if x.ndim != 4 or x.shape[1] != unet.config.in_channels:
+        raise ValueError(
+            f"this U-Net takes images of shape (B, {unet.config.in_channels}, H, W); "
+            f"got {tuple(x.shape)}"
+        )
+    multiple = 2 ** (len(unet.down_blocks) - 1)
+    if any(side % multiple or not side for side in x.shape[2:]):
+        raise ValueError(
+            f"this U-Net halves its input {len(unet.down_blocks) - 1} times, so the sides must be "
+            f"multiples of {multiple}; got {x.shape[2]}×{x.shape[3]}"
+        )
+
+
+def _route(unet: Any) -> Iterator[tuple[Any, bool, bool]]:
+    """Each block in order, whether it takes a skip, and whether its output becomes one."""
+
+    def layers(level: Any) -> Iterator[tuple[Any, Any]]:
+        attentions = getattr(level, "attentions", [None] * len(level.resnets))
+        return zip(level.resnets, attentions, strict=True)
+
+    for level in unet.down_blocks:
+        for resnet, attention in layers(level):
+            yield resnet, False, attention is None
+            if attention is not None:
+                yield attention, False, True
+        for block in level.downsamplers or ():
+            yield block, False, True
+    if (middle := unet.mid_block) is not None:
+        yield middle.resnets[0], False, False
+        for pair in zip(middle.attentions, middle.resnets[1:], strict=True):
+            yield from ((block, False, False) for block in pair if block is not None)
+    for level in unet.up_blocks:
+        for resnet, attention in layers(level):
+            yield resnet, True, False
+            if attention is not None:
+                yield attention, False, False
+        for block in level.upsamplers or ():
+            yield block, False, False
+
+
+class FusedUnet(nn.Module):
+    """Stands in for a U-Net along one list of timesteps. Call `begin` before each trajectory."""
+
+    def __init__(self, unet: Any, timesteps: Sequence[int]) -> None:
+        super().__init__()
+        self.unet, self._timesteps = unet, list(timesteps)
+        self._terms = self._rows = torch.empty(0)
+        self._buffers_for: tuple[torch.Size | None, list[Tensor]] = None, []
+        self._tapes: dict[int, tuple[Tape, Tensor, Tensor, Tensor]] = {}
+
+    def begin(self) -> None:
+        """Reads the network as it is now, so that nothing derived from it outlives a trajectory."""
+        unet = self.unet
+        self._route = list(_route(unet))
+        self._resnets = [block for block, _, _ in self._route if isinstance(block, ResnetBlock2D)]
+        self._widths = [block.time_emb_proj.out_features for block in self._resnets]
+        self._centers = unet.config.center_input_sample
+        self._embeds_labels_as_time = unet.config.class_embed_type == "timestep"
+        self._tapes.clear()
+        self._weights = [weight.detach() for weight in unet.parameters()]  # alive for the tapes
+        if unet.class_embedding is not None:
+            return
+        t = torch.tensor(self._timesteps, device=unet.conv_in.weight.device)
+        terms = self._time_terms(t, None)
+        old = self._terms
+        if (old.shape, old.dtype, old.device) == (terms.shape, terms.dtype, terms.device):
+            old.copy_(terms)  # in place, for a CUDA graph that reads it
+        else:
+            self._terms, self._rows = terms, t.new_zeros(self._timesteps[0] + 1)
+            self._rows[t] = torch.arange(len(t), device=t.device)
+
+    def forward(self, x: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
+        if (class_labels is None) != (self.unet.class_embedding is None):
+            raise ValueError(f"this U-Net {'needs' if class_labels is None else 'takes no'} class_labels")
+        terms = self._terms[self._rows[t]] if class_labels is None else self._time_terms(t, class_labels)
+        x = 2 * x - 1 if self._centers else x
+        if not runs_natively(x):
+            return self._run(engine_for(x), channels_last(x), terms)
+        if self._buffers_for[0] != x.shape:
+            self._buffers_for, self._tapes = (x.shape, []), {}
+        turns = math.ceil(x[:, 0].numel() / (PIXELS_A_THREAD * torch.get_num_threads()))
+        size = math.ceil(len(x) / turns)
+        out = x.new_empty(len(x), *x.shape[2:], self.unet.conv_out.out_channels).movedim(-1, 1)
+        for some, their_terms, to in zip(x.split(size), terms.split(size), out.split(size), strict=True):
+            to.copy_(self._replay(some, their_terms))
+        return out
+
+    def workspace_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers_for[1])
+
+    def _replay(self, x: Tensor, terms: Tensor) -> Tensor:
+        if len(x) not in self._tapes:
+            tape = Tape(self._buffers_for[1])
+            image, terms = tape.new(x.shape, x).copy_(x), terms.clone()
+            self._tapes[len(x)] = tape, image, terms, self._run(tape, image, terms)
+        else:
+            tape, image, held, _ = self._tapes[len(x)]
+            image.copy_(x)
+            held.copy_(terms)
+            tape.replay()
+        return self._tapes[len(x)][3]
+
+    def _time_terms(self, t: Tensor, labels: Tensor | None) -> Tensor:
+        unet, dtype = self.unet, self.unet.conv_in.weight.dtype
+        embedding = unet.time_embedding(unet.time_proj(t).to(dtype))
+        if labels is not None:
+            labels = unet.time_proj(labels).to(dtype) if self._embeds_labels_as_time else labels
+            embedding = embedding + unet.class_embedding(labels).to(dtype)
+        terms: Any = [blocks.time_terms(block, embedding) for block in self._resnets]
+        return torch.cat(terms, 1)
+
+    def _run(self, engine: Engine, x: Tensor, terms: Tensor) -> Tensor:
+        unet, each_terms = self.unet, list(terms.split(self._widths, 1))
+        x = engine.conv([x], [blocks.filter_of(unet.conv_in)])
+        skips = [x]
+        for block, takes_skip, gives_skip in self._route:
+            if isinstance(block, ResnetBlock2D):
+                x = blocks.resnet(engine, block, [x, skips.pop()] if takes_skip else [x], each_terms.pop(0))
+            else:
+                x = _OTHER_BLOCKS[stock_class(block)](engine, block, x)
+            if gives_skip:
+                skips.append(x)
+        return engine.conv([x], [blocks.filter_of(unet.conv_out)], blocks.norm_of(unet.conv_norm_out))
+
+
+_OTHER_BLOCKS: dict[type, Any] = {
+    Attention: blocks.attention,
+    Upsample2D: blocks.upsample,
+    Downsample2D: blocks.downsample,
+}
