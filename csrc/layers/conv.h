@@ -35,53 +35,36 @@ class Convolver {
     }
   }
 
-  // Each round of tiles transforms the weights anew, so rounds are as long as the cache allows.
-  // With too few tiles for a round each, the threads share them and divide the outputs.
+  // A task is a round of tiles for a share of the outputs. Each round transforms the weights anew
+  // and each share the patches, so the work is cut only as finely as the cache and threads need.
   void run(int threads) const {
     const int64_t wanted = kWinograd ? knob("TW", 128) : kTaps > 1 ? knob("T3", 128) : knob("T1", 256);
-    const int64_t longest = divide_up(wanted, strips_.band), blocks = blocks_.size();
-    const int64_t teams = threads / std::gcd<int64_t>(threads, blocks);
-    const bool shared = strips_.size < threads * longest && teams < threads;
-    const int64_t rounds = lesser(
-        strips_.size, round_up(divide_up(strips_.size, longest), shared ? teams : threads));
+    const int64_t blocks = blocks_.size(), needed = divide_up(strips_.size * strips_.band, wanted);
+    const bool few_tiles = strips_.size * strips_.band * knob("SH", 4) < threads * outputs_;
+    const int64_t shares = few_tiles ? std::gcd<int64_t>(threads, blocks) : 1;
+    const int64_t rounds = lesser(strips_.size, round_up(needed, threads / shares));
     const int64_t tiles = divide_up(strips_.size, rounds) * strips_.band;
-    const auto start = [&](int64_t round) { return round * strips_.size / rounds; };
 
     const Patches<Patch> reader(conv_.source, strips_, kSide * shape_.stride, shape_.pad);
     const Panels patches(Patch::kOut * Patch::kOut, tiles, inputs_);
     const Panels sums(Tile::kIn * Tile::kIn, tiles, lesser(kBlock, outputs_));
-    const int64_t own = reader.floats() + sums.floats() + (kTaps + kPoints) * kFilterPlane;
-    float* memory = scratch(threads * own + (shared ? rounds : threads) * patches.floats());
+    const int64_t own =
+        reader.floats() + patches.floats() + sums.floats() + (kTaps + kPoints) * kFilterPlane;
+    float* memory = scratch(threads * own);
 
-#pragma omp parallel num_threads(threads)
-    {
-      const int thread = omp_get_thread_num();
-      Patches<Patch> my_reader = reader.at(memory + thread * own);
-      const Panels my_sums = sums.at(memory + thread * own + reader.floats());
-      const auto patches_of = [&](int64_t round) {
-        return patches.at(memory + threads * own + (shared ? round : thread) * patches.floats());
-      };
-      const auto read = [&](int64_t round, int64_t index) {
-        const Strip strip = strips_[index];
-        my_reader.write_to(patches_of(round), strip.first - strips_[start(round)].first, strip);
-      };
-      const auto finish = [&](int64_t round, const Outputs& block) {
-        const int64_t begin = start(round), end = start(round + 1);
-        const int64_t first = strips_.tiles_before(begin);
-        multiply_all(patches_of(round), strips_.tiles_before(end) - first, block, my_sums);
-        for (int64_t i = begin; i < end; ++i) write_out(my_sums, first, strips_[i], block);
-      };
-      if (shared) {
-#pragma omp for schedule(static)
-        for (int64_t i = 0; i < strips_.size; ++i) read(((i + 1) * rounds - 1) / strips_.size, i);
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t i = 0; i < rounds * blocks; ++i) finish(i / blocks, blocks_[i % blocks]);
-      } else {
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t round = 0; round < rounds; ++round) {
-          for (int64_t i = start(round); i < start(round + 1); ++i) read(round, i);
-          for (const Outputs& block : blocks_) finish(round, block);
-        }
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t task = 0; task < rounds * shares; ++task) {
+      const Panels my_patches = patches.at(memory + omp_get_thread_num() * own);
+      Patches<Patch> my_reader = reader.at(my_patches.data + patches.floats());
+      const Panels my_sums = sums.at(my_patches.data + patches.floats() + reader.floats());
+      const int64_t round = task / shares, share = task % shares;
+      const int64_t begin = round * strips_.size / rounds, end = (round + 1) * strips_.size / rounds;
+      const int64_t first = strips_.tiles_before(begin);
+      for (int64_t i = begin; i < end; ++i)
+        my_reader.write_to(my_patches, strips_.tiles_before(i) - first, strips_[i]);
+      for (int64_t b = share * blocks / shares; b < (share + 1) * blocks / shares; ++b) {
+        multiply_all(my_patches, strips_.tiles_before(end) - first, blocks_[b], my_sums);
+        for (int64_t i = begin; i < end; ++i) write_out(my_sums, first, strips_[i], blocks_[b]);
       }
     }
   }
