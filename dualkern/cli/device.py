@@ -20,11 +20,11 @@ def chosen_device(options: argparse.Namespace) -> Iterator["torch.device"]:
     import torch
 
     from ..backends import open_backend, use_backend
+    from ..ranks import own_device
 
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {device}: torch sees {torch.cuda.device_count()} GPUs")
-    device = torch.empty(0, device=device).device
+    device = own_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     with use_backend(options.backend) if options.backend else nullcontext():
         open_backend(options.backend, device)
         yield device

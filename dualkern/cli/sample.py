@@ -7,7 +7,11 @@ from .device import add_device_options, chosen_device
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("sample", help="draw images from a model")
+    parser = commands.add_parser(
+        "sample",
+        help="draw images from a model",
+        description="The same command continues an interrupted folder or .npz file.",
+    )
     add = parser.add_argument
     add(
         "model",
@@ -20,6 +24,8 @@ def add_to(commands: Any) -> None:
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--out", type=Path, help="grid.png, samples.npz or a folder (default: a new samples*.png)")
     add("--overwrite", action="store_true", help="replace --out if it is a file that exists")
+    add("--label", help="a class's name or index (default: the model's classes take turns)")
+    add("--guidance", type=float, default=1.0, help="classifier-free guidance (default: 1, none)")
     add("--solver", default="ddim", help="ddim (default), ddpm, ddpm-large or dpmpp-2m")
     add("--spacing", default="trailing", help="trailing, leading, linspace, quadratic or logsnr")
     add("--eta", type=float, default=0.0, help="DDIM's noise, from 0 (default) to 1")
@@ -39,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
 
     from ..bench.machine import describe_backend, describe_device
     from ..models.sources import DEFAULT_MODEL, load_or_build
+    from ..ranks import join_ranks
     from ..sampling import Sampler
     from ..sampling.job import sample_to
 
@@ -53,9 +60,17 @@ def run(options: argparse.Namespace) -> None:
             compile=options.compile,
         )
         speed = sample_to(
-            sampler, out, options.num, options.seed, options.batch_size, options.overwrite
+            *(sampler, out, options.num, options.seed, options.batch_size, options.overwrite),
+            label=options.label,
+            guidance=options.guidance,
         )
-        print(f"Wrote {options.num} images to {out} in {speed.seconds:.1f} s")
+        if not join_ranks(device).leads:
+            return
+        if speed.drawn < options.num:
+            print(f"{out} already had {options.num - speed.drawn} of its {options.num} images")
+        if not speed.drawn:
+            return
+        print(f"Wrote {speed.drawn} images to {out} in {speed.seconds:.1f} s")
         print(
             f"{speed.images_per_second:.2f} images per second"
             f"{' after the first batch' if speed.first_batch_excluded else ''}, "

@@ -15,6 +15,9 @@ class Denoiser(nn.Module):
     `net(x_t, t, **cond)` is a module or a function. It gets t as (B,) int64 on x_t's device, and
     returns a tensor, `Heads`, or an object with `.sample`. `shape` is that of one sample, and
     `clip` the bound that samplers put on estimates of x0 by default.
+
+    With `classes`, their names, `net` takes indices as `class_labels`. With `null_class` it also
+    takes the index after the last for "no label", which classifier-free guidance needs.
     """
 
     def __init__(
@@ -26,6 +29,8 @@ class Denoiser(nn.Module):
         *,
         clip: float | None = None,
         channel_dim: int = 1,
+        classes: Sequence[str] = (),
+        null_class: bool = False,
     ) -> None:
         super().__init__()
         if not callable(net):
@@ -36,6 +41,7 @@ class Denoiser(nn.Module):
         self.net, self.schedule, self.prediction = net, schedule, prediction
         self.shape = None if shape is None else tuple(shape)
         self.clip, self.channel_dim = clip, channel_dim
+        self.classes, self.null_class = tuple(classes), null_class
 
     def first_weight(self) -> Tensor | None:
         """Stands for the network's device and dtype; None if it has no weights to be seen."""

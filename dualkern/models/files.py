@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 
 from ..schedule import Schedule
-from ..storage import read_json, require_unused, staged, write_json
+from ..storage import read_versioned, require_unused, staged, write_json
 from .denoiser import Denoiser
 from .unet import read_unet, sample_shape, unet_class
 
@@ -30,6 +30,8 @@ def save(
         "prediction": model.prediction,
         "shape": model.shape or sample_shape(net),
         "clip": model.clip,
+        "classes": model.classes,
+        "null_class": model.null_class,
         "training": training,
         "alphas_cumprod": model.schedule.alphas_cumprod.tolist(),
     }
@@ -49,15 +51,13 @@ def replace_weights(model: Denoiser, folder: Path, **metadata: str) -> None:
 
 def read_model(folder: Path) -> Denoiser:
     path = folder / MANIFEST
-    manifest = read_json(path)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version!r}, and this dualkern reads {FORMAT_VERSION}; "
-            "upgrade dualkern"
-        )
+    manifest = read_versioned(path, FORMAT_VERSION)
     if missing := {"alphas_cumprod", "prediction", "shape", "clip"} - manifest.keys():
         raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
     schedule, unet = Schedule(manifest["alphas_cumprod"]), read_unet(folder / "unet")
     return Denoiser(
-        unet, schedule, manifest["prediction"], manifest["shape"], clip=manifest["clip"]
+        *(unet, schedule, manifest["prediction"], manifest["shape"]),
+        clip=manifest["clip"],
+        classes=manifest.get("classes", ()),
+        null_class=manifest.get("null_class", False),
     )

@@ -38,7 +38,8 @@ def read_pipeline(folder: Path) -> Denoiser:
     prediction = config.get("prediction_type", "epsilon") if outputs == channels else "dual"
     clips = config.get("clip_sample", config.get("_class_name") in _CLIPPING)
     clip = config.get("clip_sample_range", 1.0) if clips else None
-    return Denoiser(unet, schedule, prediction, sample_shape(unet), clip=clip)
+    classes = [str(index) for index in range(unet.config.num_class_embeds or 0)]
+    return Denoiser(unet, schedule, prediction, sample_shape(unet), clip=clip, classes=classes)
 
 
 def schedule_from_config(config: dict[str, Any]) -> Schedule:

@@ -1,7 +1,8 @@
-"""Sampling straight to files."""
+"""Sampling straight to files: in constant memory, resumably, and shared among ranks."""
 
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,17 @@ from typing import NamedTuple
 from torch import Tensor
 from tqdm import tqdm
 
-from ..data.output import check_destination, write_samples
+from ..data.output import to_arrays
+from ..models.digest import model_digest, tensors_digest
+from ..ranks import join_ranks
+from ..schedule import check_count
+from .destinations import Destination, destination_kind
+from .guidance import LABELS, class_labels
 from .sampler import Sampler
 
 
 class Throughput(NamedTuple):
+    drawn: int  # by this call; the rest were there already
     seconds: float  # in the sampler, without writing
     images_per_second: float
     first_batch_excluded: bool  # it pays for compiling and capturing
@@ -26,23 +33,72 @@ def sample_to(
     seed: int = 0,
     batch_size: int = 32,
     overwrite: bool = False,
+    *,
+    label: str | int | None = None,
+    guidance: float = 1.0,
 ) -> Throughput:
-    """Write samples to a picture of a grid, to a .npz file, or to a folder."""
-    source = sampler.batches(num, seed, batch_size)
-    assert sampler.model.shape is not None
-    check_destination(Path(out), num, sampler.model.shape, overwrite)
-    seconds = []
+    """Write samples to a picture of a grid, to a .npz file, or to a folder.
 
-    def timed() -> Iterator[Tensor]:
-        with tqdm(total=num, unit="image", disable=None, leave=False) as bar:
-            start = time.perf_counter()
-            for batch in source:
-                on_host = batch.cpu()
-                seconds.append(time.perf_counter() - start)
-                bar.update(len(batch))
-                yield on_host
-                start = time.perf_counter()
+    The same call continues an interrupted .npz file or folder. Under torchrun every rank makes it.
+    """
+    model, ranks = sampler.model, join_ranks(sampler.device)
+    check_count(num, "num")
+    labelled = bool(model.classes) or label is not None or guidance != 1
+    labels = class_labels(model, num, label) if labelled else None
+    cond = {} if labels is None else {LABELS: labels}
+    draw = sampler.batch_maker(num, seed, batch_size, cond, {}, guidance)
+    assert model.shape is not None
+    kind = destination_kind(Path(out), num, model.shape)
 
-    write_samples(timed(), num, Path(out))
-    skipped = len(seconds) > 1 and sampler.device.type == "cuda"
-    return Throughput(sum(seconds), (num - skipped * batch_size) / sum(seconds[skipped:]), skipped)
+    # Weights that a function closes over cannot be seen, but what they draw can.
+    hidden = model.first_weight() is None
+    settings = {
+        "model": tensors_digest([sampler.sample(1)]) if hidden else model_digest(model),
+        **{"num": num, "seed": seed, "batch_size": batch_size, **sampler.options},
+        "label": None if labels is None or label is None else model.classes[int(labels[0])],
+        "guidance": guidance,
+        "device": sampler.device.type,  # each kind has its own noise
+    }
+    destination = kind(Path(out), settings, overwrite)
+
+    with ExitStack() as claim:
+        missing = ranks.lead(lambda: claim.enter_context(destination.claimed()))
+        mine = missing[ranks.rank :: ranks.size]
+        bar = tqdm(
+            total=num,
+            initial=num - sum(map(len, missing)),
+            unit="image",
+            disable=None if ranks.leads else True,
+            leave=False,
+        )
+        batches = (draw(batch.start) for batch in mine)
+        with bar:
+            timings = ranks.gather(lambda: _write(mine, batches, destination, bar, ranks.size))
+        for held in ranks.gather(lambda: destination.held):
+            destination.held.update(held)
+        ranks.lead(lambda: destination.finish(None if labels is None else labels.numpy()))
+    return _throughput([t for t in timings if t], warms_up=sampler.device.type == "cuda")
+
+
+def _write(
+    batches: list[range], samples: Iterator[Tensor], destination: Destination, bar: tqdm, ranks: int
+) -> list[tuple[int, float]]:
+    """Returns each batch's size and seconds."""
+    timings = []
+    for batch in batches:
+        start = time.perf_counter()
+        on_host = next(samples).cpu()
+        timings.append((len(batch), time.perf_counter() - start))
+        destination.write(batch, to_arrays(on_host))
+        bar.update(min(len(batch) * ranks, bar.total - bar.n))  # the others keep about this pace
+    return timings
+
+
+def _throughput(timings: list[list[tuple[int, float]]], warms_up: bool) -> Throughput:
+    skip = warms_up and all(len(rank) > 1 for rank in timings)
+    return Throughput(
+        sum(size for rank in timings for size, _ in rank),
+        max((sum(seconds for _, seconds in rank) for rank in timings), default=0.0),
+        sum(sum(n for n, _ in rank[skip:]) / sum(s for _, s in rank[skip:]) for rank in timings),
+        skip,
+    )

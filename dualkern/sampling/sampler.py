@@ -11,6 +11,7 @@ from ..models import Denoiser
 from ..ops.checks import Image, check_clip, check_eta, number
 from ..schedule import check_count
 from . import capture
+from .guidance import with_labels
 from .network import Network
 from .noise import Generators, fill_normal, image_generators
 from .program import Conditioning, Program, Settings
@@ -46,15 +47,21 @@ class Sampler:
             raise TypeError(f"model must be a dualkern.Denoiser; got {type(model).__name__}")
         if graph not in ("auto", True, False):
             raise ValueError(f"graph must be 'auto', True or False; got {graph!r}")
-        if timesteps is None:
-            timesteps = model.schedule.timesteps(steps, spacing)
-        self.timesteps = _checked_timesteps(timesteps, model)
+        spaced = model.schedule.timesteps(steps, spacing) if timesteps is None else timesteps
+        self.timesteps = _checked_timesteps(spaced, model)
         bound, keep = check_clip(model.clip if clip == "model" else clip, clip_mode)
         table = solver_table(
             solver, model.schedule, self.timesteps, model.prediction, check_eta(eta), keep
         )
         self.model, self.after_step = model, after_step
         self._settings, self._graph = Settings(table, self.timesteps, bound, keep), graph
+        self.options = {  # what decides the samples, for a job to record
+            "steps": len(self.timesteps),
+            "spacing": spacing if timesteps is None else self.timesteps,
+            **{"solver": solver, "eta": eta, "clip": bound or None, "clip_mode": clip_mode},
+            "dtype": str(dtype or torch.float32).removeprefix("torch."),
+            "after_step": after_step is not None,
+        }
         self._network = Network(model, dtype, compile)
         self._device = torch.empty(0, device=device).device
         if device is not None:
@@ -80,7 +87,7 @@ class Sampler:
             raise ValueError(f"x_T must be on the model's device, {self.device}; got {x_T.device}")
         if isinstance(generator, Sequence) and len(generator) != len(x_T):
             raise ValueError(f"generator must list {len(x_T)} generators; got {len(generator)}")
-        cond, uncond = _checked_branches(cond, uncond, guidance)
+        cond, uncond = _checked_branches(self.model, len(x_T), cond, uncond, guidance)
         return self._solve(x_T, cond, uncond, guidance, generator, len(x_T), job=object())
 
     def sample(
@@ -108,12 +115,25 @@ class Sampler:
         guidance: float = 1.0,
     ) -> Iterator[Tensor]:
         """The samples of `sample`, a batch at a time."""
+        batch = self.batch_maker(num, seed, batch_size, cond, uncond, guidance)
+        return map(batch, range(0, num, batch_size))
+
+    def batch_maker(
+        self,
+        num: int,
+        seed: int,
+        batch_size: int,
+        cond: Conditioning | None,
+        uncond: Conditioning | None,
+        guidance: float,
+    ) -> Callable[[int], Tensor]:
+        """A function that draws any one of `batches`, given the index of its first sample."""
         check_count(num, "num")
         check_count(batch_size, "batch_size")
         check_count(seed, "seed", least=0)
         if self.model.shape is None:
             raise ValueError("the model has no shape: pass shape= to Denoiser, or call with an x_T")
-        cond, uncond = _checked_branches(cond, uncond, guidance)
+        cond, uncond = _checked_branches(self.model, num, cond, uncond, guidance)
         device, weight = self.device, self.model.first_weight()
         dtype = torch.float32 if weight is None else reference.working_dtype(weight)
         # A short last batch is padded where another size would be compiled or captured anew.
@@ -129,7 +149,7 @@ class Sampler:
             branches = _rows_of(cond, rows, num), uncond and _rows_of(uncond, rows, num)
             return self._solve(x_T, *branches, guidance, generators, len(indices), job)
 
-        return map(batch, range(0, num, batch_size))
+        return batch
 
     def _captures(self, device: torch.device) -> bool:
         if self._graph is True and not capture.can_capture(device):
@@ -203,16 +223,20 @@ def _checked_timesteps(timesteps: Sequence[int] | Tensor, model: Denoiser) -> li
 
 
 def _checked_branches(
-    cond: Conditioning | None, uncond: Conditioning | None, guidance: float
+    model: Denoiser,
+    num: int,
+    cond: Conditioning | None,
+    uncond: Conditioning | None,
+    guidance: float,
 ) -> tuple[Conditioning, Conditioning | None]:
     """The conditioning of each network call in a step; without guidance there is one call."""
     for name, branch in (("cond", cond), ("uncond", uncond)):
         if branch is not None and not isinstance(branch, Mapping):
             raise TypeError(f"{name} must be a dict of tensors; got {type(branch).__name__}")
     guided = number(guidance, "guidance") != 1
-    if guided and uncond is None:
+    if guided and uncond is None and not model.classes:
         raise ValueError(f"uncond is required with guidance={guidance}; it may be {{}}")
-    return cond or {}, uncond if guided else None
+    return with_labels(model, num, cond or {}, (uncond or {}) if guided else None)
 
 
 def _same_shape(edited: Tensor, state: Tensor) -> Tensor:

@@ -1,51 +1,14 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and folders that one job owns."""
 
-import json
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import mkdtemp
-from typing import Any
+from .files import read_json, read_versioned, require_unused, staged, write_json
+from .jobs import locked, require_same
 
-
-@contextmanager
-def staged(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a place to write a file, and move it to `path` if all goes well.
-
-    `durable` waits for the disk first, so that a power cut cannot leave an empty file either.
-    """
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(mkdtemp(prefix=".partial-", dir=path.parent))
-    try:
-        draft = scratch / path.name
-        yield draft
-        if durable:
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
-        draft.replace(path)
-    finally:
-        shutil.rmtree(scratch)
-
-
-def require_unused(path: Path, remedy: str) -> None:
-    """An empty folder counts as unused."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise FileExistsError(f"{path} already exists; {remedy}")
-
-
-def write_json(path: Path, content: Any) -> None:
-    with staged(path) as draft:
-        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
+__all__ = [
+    "locked",
+    "read_json",
+    "read_versioned",
+    "require_same",
+    "require_unused",
+    "staged",
+    "write_json",
+]

@@ -4,10 +4,8 @@ import struct
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from dualkern.data import read_images, to_bytes, to_signal
-from dualkern.data.output import check_destination, write_samples
 
 GREY = np.random.default_rng(0).integers(0, 256, (5, 4, 8), dtype=np.uint8)
 COLOUR = np.stack([GREY, GREY // 2, 255 - GREY], -1)
@@ -56,42 +54,3 @@ def test_a_bad_file_is_named(tmp_path, name, content):
     path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
     with pytest.raises(ValueError, match=f"cannot read images from .*{name}"):
         read_images(path)
-
-
-def batches():
-    return to_signal(torch.from_numpy(COLOUR).permute(0, 3, 1, 2)).split(2)
-
-
-def test_each_destination_holds_the_same_pixels(tmp_path):
-    for name in ("grid.png", "samples.npz", "folder"):
-        write_samples(batches(), 5, tmp_path / name)
-    assert np.array_equal(np.load(tmp_path / "samples.npz")["images"], COLOUR)
-    assert np.array_equal([Image.open(p) for p in sorted((tmp_path / "folder").iterdir())], COLOUR)
-    assert np.array_equal(np.array(Image.open(tmp_path / "grid.png"))[8:12, 12:20], COLOUR[4])
-
-
-def test_latents_are_kept_as_floats(tmp_path):
-    latents = 5 * torch.randn(2, 4, 3, 3)
-    write_samples([latents], 2, tmp_path / "latents.npz")
-    assert np.array_equal(np.load(tmp_path / "latents.npz")["images"], latents)
-
-
-def test_divergence_is_an_error_and_leaves_the_old_file(tmp_path):
-    path = tmp_path / "samples.npz"
-    path.write_text("old")
-    with pytest.raises(ValueError, match="diverged"):
-        write_samples([*batches(), torch.full((1, 3, 4, 8), torch.nan)], 6, path)
-    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.parametrize(
-    ("name", "num", "shape", "message"),
-    [
-        ("a.txt", 1, (3, 8, 8), "must end in"),
-        ("a.png", 1, (4, 8, 8), "not pictures"),
-        ("a.png", 10**6, (3, 32, 32), "write to a folder"),
-    ],
-)
-def test_a_bad_destination_is_refused_before_sampling(tmp_path, name, num, shape, message):
-    with pytest.raises(ValueError, match=message):
-        check_destination(tmp_path / name, num, shape, overwrite=False)

@@ -1,0 +1,68 @@
+"""Files that appear whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+DRAFT_PREFIX, LOCK = ".dualkern-draft-", ".dualkern-lock"
+
+
+@contextmanager
+def staged(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a place to write a file, and move it to `path` if all goes well.
+
+    `durable` waits for the disk first, so that a power cut cannot leave an empty file either.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(mkdtemp(prefix=DRAFT_PREFIX, dir=path.parent))
+    try:
+        draft = scratch / path.name
+        yield draft
+        if durable:
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def require_unused(path: Path, remedy: str) -> None:
+    """A folder counts as unused if it is empty, but for what a killed job leaves behind."""
+    leftovers = DRAFT_PREFIX, LOCK
+    if path.exists() and not (
+        path.is_dir() and all(entry.name.startswith(leftovers) for entry in path.iterdir())
+    ):
+        raise FileExistsError(f"{path} already exists; {remedy}")
+
+
+def write_json(path: Path, content: Any) -> None:
+    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+    with staged(path) as draft:
+        # Bytes of a file name that are not UTF-8 become JSON's own escapes.
+        draft.write_text(text, "utf-8", "backslashreplace")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    content = read_json(path)
+    if (found := content.get("format_version")) != version:
+        raise ValueError(
+            f"{path} has format version {found!r}, and this dualkern reads {version}; "
+            "upgrade dualkern"
+        )
+    return content
