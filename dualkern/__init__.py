@@ -7,7 +7,17 @@ if TYPE_CHECKING:
     from .backends import use_backend
     from .models import Denoiser, load, save
     from .models.fused import fuse
-    from .ops import Heads, Loss, ddim_step, dual_loss, dual_step, dual_step_loss, dual_x0, group_norm_silu, q_sample
+    from .ops import (
+        Heads,
+        Loss,
+        ddim_step,
+        dual_loss,
+        dual_step,
+        dual_step_loss,
+        dual_x0,
+        group_norm_silu,
+        q_sample,
+    )
     from .sampling import Sampler
     from .schedule import Schedule
     from .training import Recipe, train

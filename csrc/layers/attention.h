@@ -51,8 +51,9 @@ void attention(const Attention& call, int threads) {
         };
 
         for (int64_t q = 0; q < queries; q += kLanes) {
-          each_column(at(call.query, first + q), call.query.pitch, queries - q, size,
-                      [=](int64_t i, Vec values) { write(across + i * kBlock + q, values * scale); });
+          each_column(
+              at(call.query, first + q), call.query.pitch, queries - q, size,
+              [=](int64_t i, Vec values) { write(across + i * kBlock + q, values * scale); });
         }
         for (int64_t i = 0; i < size; i += 2 * kBlock) {
           multiply({at(call.key, 0) + i, call.key.pitch, 1, across + i * kBlock, kBlock, scores,

@@ -4,16 +4,12 @@
 #include <omp.h>
 
 #include <numeric>
-#include <stdlib.h>
-#include <stdio.h>
 
 #include "filters.h"
 #include "patches.h"
 
 namespace dualkern::layers {
 namespace {
-
-inline int64_t knob(const char* name, int64_t value) { const char* s = getenv(name); return s ? atol(s) : value; }
 
 template <class Method>
 class Convolver {
@@ -38,9 +34,9 @@ class Convolver {
   // A task is a round of tiles for a share of the outputs. Each round transforms the weights anew
   // and each share the patches, so the work is cut only as finely as the cache and threads need.
   void run(int threads) const {
-    const int64_t wanted = kWinograd ? knob("TW", 128) : kTaps > 1 ? knob("T3", 128) : knob("T1", 256);
+    const int64_t wanted = kTaps > 1 ? 128 : 256;
     const int64_t blocks = blocks_.size(), needed = divide_up(strips_.size * strips_.band, wanted);
-    const bool few_tiles = strips_.size * strips_.band * knob("SH", 4) < threads * outputs_;
+    const bool few_tiles = strips_.size * strips_.band * 8 < threads * outputs_;
     const int64_t shares = few_tiles ? std::gcd<int64_t>(threads, blocks) : 1;
     const int64_t rounds = lesser(strips_.size, round_up(needed, threads / shares));
     const int64_t tiles = divide_up(strips_.size, rounds) * strips_.band;
@@ -58,7 +54,8 @@ class Convolver {
       Patches<Patch> my_reader = reader.at(my_patches.data + patches.floats());
       const Panels my_sums = sums.at(my_patches.data + patches.floats() + reader.floats());
       const int64_t round = task / shares, share = task % shares;
-      const int64_t begin = round * strips_.size / rounds, end = (round + 1) * strips_.size / rounds;
+      const int64_t begin = round * strips_.size / rounds,
+                    end = (round + 1) * strips_.size / rounds;
       const int64_t first = strips_.tiles_before(begin);
       for (int64_t i = begin; i < end; ++i)
         my_reader.write_to(my_patches, strips_.tiles_before(i) - first, strips_[i]);
@@ -71,8 +68,8 @@ class Convolver {
 
  private:
   // The weights are worked on in the memory after `sums`.
-  __attribute__((noinline)) void multiply_all(const Panels& patches, int64_t tiles, const Outputs& outputs,
-                    const Panels& sums) const {
+  __attribute__((noinline)) void multiply_all(const Panels& patches, int64_t tiles,
+                                              const Outputs& outputs, const Panels& sums) const {
     float *taps = sums.data + sums.floats(), *points = taps + kTaps * kFilterPlane;
     const int64_t pitch = round_up(outputs.count, kLanes);
     for (int64_t block = 0; block < patches.blocks; ++block) {
@@ -100,7 +97,7 @@ class Convolver {
   }
 
   __attribute__((noinline)) void write_out(const Panels& sums, int64_t first, const Strip& strip,
-                 const Outputs& outputs) const {
+                                           const Outputs& outputs) const {
     const int64_t top = strip.row * kSide, rows = shape_.out_height - top;
     const int64_t pixel = outputs_, line = shape_.out_width * pixel, plane = sums.plane;
     const float *bias = outputs.filter->bias.as(), *residual = conv_.residual.as();

@@ -20,7 +20,7 @@ void sum_over_tiles(const FilterGradient& call, int threads) {
   const Strips strips(batch, height, width, kSide);
 
   // The length of a round is fixed, so the order of the sums does not depend on the threads.
-  const int64_t round = divide_up(knob("TG", 256) * (kSide > 1 ? 1 : kSize > 1 ? 2 : 8), strips.band);
+  const int64_t round = divide_up(256 * (kSide > 1 ? 1 : kSize > 1 ? 2 : 8), strips.band);
   const Patches<Patch> reads_patches(call.source, strips, kSide * shape.stride, shape.pad);
   const Patches<Tile> reads_tiles(upstream, strips, kSide, 0);
   const int64_t most = lesser(round, strips.size) * strips.band;
@@ -69,7 +69,9 @@ void sum_over_tiles(const FilterGradient& call, int threads) {
           float* to = call.grad.as() + out * kSize * kSize * inputs + in;
           transform<typename Method::WeightGradient>(
               [&](int y, int x) { return load(from + (y * Patch::kOut + x) * sums.plane); },
-              [&](int y, int x, Vec v) { store_some(to + (y * kSize + x) * inputs, v, inputs - in); });
+              [&](int y, int x, Vec v) {
+                store_some(to + (y * kSize + x) * inputs, v, inputs - in);
+              });
         }
       }
     }

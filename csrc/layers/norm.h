@@ -31,7 +31,8 @@ class Normalizer {
           const Affine affine = affine_of(sample, run);
           const T* x = input(run);
           run.each([=](int64_t from, int64_t to, int64_t some) {
-            const Vec z = (load_some(x + from, some) - affine.center) * affine.slope + affine.offset;
+            const Vec z =
+                (load_some(x + from, some) - affine.center) * affine.slope + affine.offset;
             store_some(out + to, silu ? z * sigmoid(z) : z, some);
           });
         });
@@ -156,7 +157,7 @@ class Normalizer {
       if (Planar && some < kLanes) gap = first_lanes(some) ? gap : Vec{};
       plain += gap, squares += gap * gap;
     });
-    double *__restrict total = sums + run.channel, *__restrict square = total + channels_;
+    double* __restrict total = sums + run.channel, * __restrict square = total + channels_;
     const auto add = [&](int lane, double sum, double sum_of_squares) {
       const double about = pivot[lane], moved = sum + double(run.length) * about;
       total[lane] += moved;

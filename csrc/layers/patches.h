@@ -81,8 +81,8 @@ class Patches {
   }
 
   void write_to(const Panels& panels, int64_t tile, const Strip& strip) {
-    const bool follows = strip.sample == last_.sample && strip.column == last_.column &&
-                         strip.row == last_.row + 1;
+    const bool follows =
+        strip.sample == last_.sample && strip.column == last_.column && strip.row == last_.row + 1;
     last_ = strip;
     const float* lines[kWindow];
     for (int i = 0; i < kWindow; ++i) {

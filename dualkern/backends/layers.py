@@ -18,9 +18,12 @@ from .norm import NormCall
 _CHANNELS_LAST = torch.channels_last
 
 
-class Layer(NamedTuple):
-    kernel: Any
-    copies: Sequence[Tensor | None] = ()  # made for the kernel, and kept alive for it
+class Layer:
+    """Keeps alive the memory whose addresses the kernel holds, though not the tensors."""
+
+    def __init__(self, kernel: Any, *tensors: Tensor | None) -> None:
+        self.kernel = kernel
+        self._memory = [x.untyped_storage() for x in tensors if x is not None]
 
     def __call__(self) -> None:
         self.kernel.run(torch.get_num_threads())
@@ -44,7 +47,9 @@ class Window(NamedTuple):
 
     def output_size(self, image: Tensor, size: int) -> tuple[int, int]:
         lost = 1 if size == 1 or self.pad_before else 2
-        height, width = ((n * (1 + self.upsample) - lost) // self.stride + 1 for n in image.shape[2:])
+        height, width = (
+            (n * (1 + self.upsample) - lost) // self.stride + 1 for n in image.shape[2:]
+        )
         return height, width
 
 
@@ -64,8 +69,10 @@ def norm_layer(call: NormCall) -> Layer:
         *(norm.silu, call.table.data_ptr(), _pointer(call.out)),
     )
     if call.upstream is not None:
-        kernel = kernels().NormGradient(kernel, *map(_pointer, (call.upstream, call.out, call.sums)))
-    return Layer(kernel, vectors)
+        kernel = kernels().NormGradient(
+            kernel, *map(_pointer, (call.upstream, call.out, call.sums))
+        )
+    return Layer(kernel, *call.parts, *vectors, call.table, call.out, call.upstream, call.sums)
 
 
 def conv_layer(
@@ -89,7 +96,10 @@ def conv_layer(
     described = []
     for (weight, _), bias in zip(filters, biases, strict=True):
         outputs, inputs = weight.shape[:2]
-        address, (by_output, by_input, by_row, by_column) = _floats(weight), (*weight.stride(), 0, 0)[:4]
+        address, (by_output, by_input, by_row, by_column) = (
+            _floats(weight),
+            (*weight.stride(), 0, 0)[:4],
+        )
         if transposed:
             address += 4 * (filters[0].size - 1) * (by_row + by_column)
             outputs, inputs, by_output, by_input = inputs, outputs, by_input, by_output
@@ -104,7 +114,7 @@ def conv_layer(
         _geometry(filters[0].size, window, out),
         *(described, _image(residual), scale, _image(out)),
     )
-    return Layer(kernel, biases)
+    return Layer(kernel, *parts, *[f.weight for f in filters], *biases, table, residual, out)
 
 
 def filter_gradient_layer(
@@ -113,7 +123,8 @@ def filter_gradient_layer(
     """`grad` is channels-last."""
     source, geometry = _source(parts, window), _geometry(grad.shape[2], window, upstream)
     gradient = (_image(upstream), upstream.shape[1])
-    return Layer(kernels().FilterGradient(source, geometry, gradient, _image(grad)))
+    kernel = kernels().FilterGradient(source, geometry, gradient, _image(grad))
+    return Layer(kernel, *parts, upstream, grad)
 
 
 def attention_layer(queries: Tensor, keys_and_values: Tensor, heads: int, out: Tensor) -> Layer:
@@ -127,9 +138,10 @@ def attention_layer(queries: Tensor, keys_and_values: Tensor, heads: int, out: T
         return _image(image) + 4 * (first % channels), rows * columns, channels
 
     key, value = tokens(keys_and_values, -2 * width), tokens(keys_and_values, -width)
-    return Layer(
-        kernels().Attention(tokens(queries, 0), key, value, tokens(out, 0), batch, heads, width // heads)
+    kernel = kernels().Attention(
+        tokens(queries, 0), key, value, tokens(out, 0), batch, heads, width // heads
     )
+    return Layer(kernel, queries, keys_and_values, out)
 
 
 def new_tensor(shape: Sequence[int], like: Tensor, planar: bool = False) -> Tensor:

@@ -60,7 +60,7 @@ class _Convolution(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, *parts = ctx.saved_tensors
         _, _, _, needs_weight, needs_bias, *needs_parts = ctx.needs_input_grad
         upstream = upstream if ctx.scale == 1 else upstream * ctx.scale
@@ -100,7 +100,10 @@ def _by_input(weight: Tensor, x: Tensor, window: Window, upstream: Tensor) -> Te
     batch, channels, height, width = x.shape
     if window.stride > 1:
         # A strided convolution is a plain one, most of whose outputs are dropped.
-        spread, first = new_tensor((batch, len(weight), height, width), x).zero_(), 1 - window.pad_before
+        spread, first = (
+            new_tensor((batch, len(weight), height, width), x).zero_(),
+            1 - window.pad_before,
+        )
         spread[..., first :: window.stride, first :: window.stride] = upstream
         upstream = spread
     grad = new_tensor((batch, channels, *upstream.shape[2:]), x)

@@ -100,7 +100,9 @@ def _outputs(parts: Sequence[Tensor], planar: bool) -> tuple[Tensor, Tensor]:
     return new_tensor((x.shape[0], channels, *x.shape[2:]), x, planar), table
 
 
-def _forward(backend: str | None, x: Tensor, second: Tensor | None, *norm: Any) -> tuple[Tensor, Tensor]:
+def _forward(
+    backend: str | None, x: Tensor, second: Tensor | None, *norm: Any
+) -> tuple[Tensor, Tensor]:
     parts, planar = _dense(x, second)
     out, table = _outputs(parts, planar)
     open_norm(layer_backend(x, backend))(NormCall(parts, planar, Norm(*norm), table, out))
@@ -113,7 +115,12 @@ def _gradient_outputs(parts: Sequence[Tensor], planar: bool) -> tuple[Tensor, Te
 
 
 def _backward(
-    backend: str | None, upstream: Tensor, table: Tensor, x: Tensor, second: Tensor | None, *norm: Any
+    backend: str | None,
+    upstream: Tensor,
+    table: Tensor,
+    x: Tensor,
+    second: Tensor | None,
+    *norm: Any,
 ) -> tuple[Tensor, Tensor]:
     (*parts, upstream), planar = _dense(x, second, upstream)
     grad, sums = _gradient_outputs(parts, planar)
@@ -131,7 +138,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 def _gradients(ctx: Any, upstream: Tensor, _: Tensor | None = None) -> tuple[Tensor | None, ...]:
     table, *tensors = ctx.saved_tensors
-    x, second, *norm = (*tensors, *ctx.constants)
+    x, second, *norm = tensors + list(ctx.constants)
     if torch.is_grad_enabled() or is_transformed() or is_batched(upstream):
         parts = [x] if second is None else [x, second]
         grad, sums = reference.gradients(parts, Norm(*norm), upstream)

@@ -56,6 +56,8 @@ def guide(model: Denoiser, log_prob: Callable[..., Tensor], scale: float = 1.0) 
 
 
 class _Guided(nn.Module):
+    scale: Tensor
+
     def __init__(self, model: Denoiser, log_prob: Callable[..., Tensor], scale: float) -> None:
         super().__init__()
         self.model, self.log_prob = model, log_prob

@@ -1,8 +1,9 @@
-"""How the sampler calls a model: in eval mode, at a precision, compiled or not."""
+"""How the sampler calls a model: in eval mode, at a precision, fused and compiled or not."""
 
+import sys
 import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -16,7 +17,14 @@ _HALF = (torch.bfloat16, torch.float16)
 
 
 class Network:
-    def __init__(self, model: Denoiser, dtype: torch.dtype | None, compile: bool | None) -> None:
+    def __init__(
+        self,
+        model: Denoiser,
+        timesteps: Sequence[int],
+        dtype: torch.dtype | None = None,
+        compile: bool | None = None,
+        fuse: bool = True,
+    ) -> None:
         weight = model.first_weight()
         stored = torch.float32 if weight is None else weight.dtype
         if dtype not in (None, stored) and not (dtype in _HALF and stored is torch.float32):
@@ -25,29 +33,35 @@ class Network:
                 f"weights; got {dtype}"
             )
         self.model, self.dtype, self.compile = model, dtype, compile
-        self._compiled: Any = None
+        self._timesteps, self._fuse = timesteps, fuse
+        self._whole: Any = None  # a Denoiser around the FusedUnet, once there is one
+        self._active = model
+        self._compiled: dict[Denoiser, Any] = {}
 
     def compiles(self, device: torch.device) -> bool:
         return device.type == "cuda" if self.compile is None else self.compile
 
     def __call__(self, x_t: Tensor, t: Tensor, /, **cond: Any) -> Tensor | Heads:
+        model = self._active
         if not self.compiles(x_t.device):
-            return self.model(x_t, t, **cond)
-        if self._compiled is None:
-            self._compiled = torch.compile(self.model, dynamic=False)
+            return model(x_t, t, **cond)
+        if model not in self._compiled:
+            self._compiled[model] = torch.compile(model, dynamic=False)
         try:
-            return self._compiled(x_t, t, **cond)
+            return self._compiled[model](x_t, t, **cond)
         except RuntimeError as error:
             if self.compile:
                 raise
             # If the fault is the network's and not the compiler's, it shows here.
-            out = self.model(x_t, t, **cond)
+            out = model(x_t, t, **cond)
             self.compile = False
             warnings.warn(f"the network runs uncompiled: {error}", stacklevel=2)
             return out
 
     @contextmanager
-    def running(self, device: torch.device) -> Iterator[None]:
+    def running(self, x: Tensor) -> Iterator[None]:
+        """Calls on images like `x`, along one trajectory."""
+        device = x.device
         training = [module for module in self.model.modules() if module.training]
         kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         casts = torch.is_autocast_enabled(kind) if self.dtype is None else self.dtype in _HALF
@@ -57,11 +71,28 @@ class Network:
         try:
             for module in training:
                 module.training = False
-            with torch.inference_mode(False), torch.no_grad(), autocast:
+            with torch.inference_mode(False), torch.no_grad(), autocast, self._fused(x):
                 yield
         finally:
             for module in training:
                 module.training = True
+
+    def _fused(self, x: Tensor) -> AbstractContextManager[None]:
+        model = self._active = self.model
+        if "diffusers" not in sys.modules:  # then the network has none of its blocks
+            return nullcontext()
+        from ..models import fused
+
+        fused.check_size(model.net, x)
+        if not self._fuse:
+            return nullcontext()
+        if not (fused.is_layer(model, Denoiser) and fused.can_fuse_whole(model.net)):
+            return fused.fused_for_now(model)
+        if self._whole is None or self._whole.net.unet is not model.net:
+            self._whole = Denoiser(fused.FusedUnet(model.net, self._timesteps), model.schedule)
+        self._whole.net.begin()
+        self._active = self._whole
+        return nullcontext()
 
     def fingerprint(self, device: torch.device, job: object) -> Hashable:
         """Changes when a captured graph would be stale. New values in the same memory are fine."""
@@ -69,7 +100,8 @@ class Network:
             return job  # what a function closes over cannot be seen, so its graph serves one job
         weights = chain(self.model.parameters(), self.model.buffers())
         return (
-            tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in weights),
+            self._active,
+            tuple((id(x), x.data_ptr(), x.dtype, x.shape, x.stride()) for x in weights),
             tuple(
                 (id(module), *module._forward_pre_hooks, *module._forward_hooks)
                 for module in self.model.modules()

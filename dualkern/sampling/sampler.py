@@ -23,7 +23,8 @@ class Sampler:
 
     `timesteps`, a falling list, replaces `steps` and `spacing`. `after_step(x, t)` sees the state
     at each timestep reached, −1 at the end, and may return another. `device` moves the model.
-    `dtype` is the network's precision: the state stays float32.
+    `dtype` is the network's precision: the state stays float32. With `fuse`, diffusers' blocks run
+    on our kernels during a call; the model itself is left as it was.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Sampler:
         dtype: torch.dtype | None = None,
         compile: bool | None = None,
         graph: bool | Literal["auto"] = "auto",
+        fuse: bool = True,
     ) -> None:
         if not isinstance(model, Denoiser):
             raise TypeError(f"model must be a dualkern.Denoiser; got {type(model).__name__}")
@@ -62,7 +64,7 @@ class Sampler:
             "dtype": str(dtype or torch.float32).removeprefix("torch."),
             "after_step": after_step is not None,
         }
-        self._network = Network(model, dtype, compile)
+        self._network = Network(model, self.timesteps, dtype, compile, fuse)
         self._device = torch.empty(0, device=device).device
         if device is not None:
             model.to(device)
@@ -169,7 +171,7 @@ class Sampler:
         """Only the first `count` images are wanted; any others are padding."""
         if not count:
             return x_T.clone()
-        with self._network.running(x_T.device):
+        with self._network.running(x_T):
             program = self._program(x_T, cond, uncond, job)
             program.begin(x_T, cond, uncond, guidance)
             state = program.x[:count]

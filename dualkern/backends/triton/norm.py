@@ -77,7 +77,9 @@ def norm_tiles(
     if out is None and upstream is None:
         # The moments are taken about a sample's first pixel, and then about the tile's mean.
         origin = tl.zeros((1, 1), tl.int64)
-        pivot = load_joined(x, second, sample, c, origin, shape[0], c < CHANNELS, FIRST, CHANNELS, PLANAR)
+        pivot = load_joined(
+            x, second, sample, c, origin, shape[0], c < CHANNELS, FIRST, CHANNELS, PLANAR
+        )
         gap = tl.where(inside, values - pivot, 0.0)
         first = tl.sum(gap, 0, keep_dims=True)
         count = tl.minimum(shape[0] - tile * BLOCK_P, BLOCK_P).to(tl.float32)
@@ -122,7 +124,10 @@ def norm_groups(
     start = 0
     while start < shape[1]:
         tile = start + tl.arange(0, BLOCK_T)[:, None]
-        at, there = partials + (sample * shape[1] + tile) * 2 * CHANNELS + c, inside & (tile < shape[1])
+        at, there = (
+            partials + (sample * shape[1] + tile) * 2 * CHANNELS + c,
+            inside & (tile < shape[1]),
+        )
         a = tl.load(at, mask=there, other=0).to(tl.float64)
         b = tl.load(at + CHANNELS, mask=there, other=0).to(tl.float64)
         if sums is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...backends import layer_backend, requested
 from ...backends.layers import Filter, Window, attention_layer, conv_layer, new_tensor, norm_layer
@@ -34,20 +34,60 @@ class Engine:
         """(convolution + residual)·scale. Parts and filters stand for their concatenations."""
         if norm is not None:
             parts = [normalize(parts, norm)]
-        joined = filters[0] if len(filters) == 1 else Filter(*map(_join, zip(*filters, strict=True)))
-        return self._convolve(parts, joined, window, residual, scale)
+        return self._convolve(parts, self.join(filters), window, residual, scale)
+
+    def join(self, filters: Sequence[Filter]) -> Filter:
+        if len(filters) == 1:
+            return filters[0]
+        biases = [bias for _, bias in filters if bias is not None]
+        return Filter(torch.cat([f.weight for f in filters]), torch.cat(biases) if biases else None)
 
     def attend(self, queries: Tensor, keys_and_values: Tensor, heads: int, width: int) -> Tensor:
         """Queries are the first channels of one image; keys and values, the last of the other."""
-        query = queries.permute(0, 2, 3, 1).split(width, -1)
-        *_, key, value = query if keys_and_values is queries else keys_and_values.permute(0, 2, 3, 1).split(width, -1)
-        by_head = [x.flatten(1, 2).unflatten(2, (heads, -1)).transpose(1, 2) for x in (query[0], key, value)]
-        out = F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2])
-        return out.transpose(1, 2).reshape(query[0].shape).permute(0, 3, 1, 2)
+        tokens = queries.permute(0, 2, 3, 1).split(width, -1)
+        same = keys_and_values is queries
+        others = tokens if same else keys_and_values.permute(0, 2, 3, 1).split(width, -1)
+        query, key, value = (
+            x.flatten(1, 2).unflatten(2, (heads, -1)).transpose(1, 2)
+            for x in (tokens[0], *others[-2:])
+        )
+        out = F.scaled_dot_product_attention(query, key, value)
+        return out.transpose(1, 2).reshape(tokens[0].shape).permute(0, 3, 1, 2)
 
     def apply(self, function: Callable[..., Tensor], *images: Tensor) -> Tensor:
         """For the rare step that has no kernel."""
         return function(*images)
+
+
+class CopyingEngine(Engine):
+    """Reads copies of the filters that are cast and laid out once, not in every step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[Tensor, Tensor] = {}
+
+    def refresh(self, model: nn.Module) -> None:
+        """Copies keep their addresses, for a CUDA graph that reads them."""
+        old, self._copies = self._copies, {}
+        for layer in model.modules():
+            for weight in layer.parameters() if isinstance(layer, nn.Conv2d | nn.Linear) else ():
+                kind = weight.device.type
+                casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+                casts = casts and weight.dtype is not torch.float64
+                dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
+                layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+                if weight.dtype is dtype and weight.is_contiguous(memory_format=layout):
+                    continue
+                copy = old.get(weight)
+                if copy is None or (copy.dtype, copy.device) != (dtype, weight.device):
+                    copy = torch.empty_like(weight, dtype=dtype, memory_format=layout)
+                self._copies[weight] = copy.copy_(weight)
+
+    def join(self, filters: Sequence[Filter]) -> Filter:
+        copy = self._copies.get
+        return super().join(
+            [Filter(copy(w, w), None if bias is None else copy(bias, bias)) for w, bias in filters]
+        )
 
 
 class CpuEngine(Engine):
@@ -77,7 +117,9 @@ class CpuEngine(Engine):
         out = self.new((len(x), outputs, *window.output_size(x, filters[0].size)), x)
         silu = norm is not None and norm.silu
         self.run(
-            conv_layer(parts, filters, window, out, table=table, silu=silu, residual=residual, scale=scale)
+            conv_layer(
+                parts, filters, window, out, table=table, silu=silu, residual=residual, scale=scale
+            )
         )
         return out
 
@@ -104,7 +146,3 @@ def engine_for(x: Tensor) -> Engine:
     if not runs_natively(x):
         return _GENERAL
     return _CPU_WITH_GRADIENTS if torch.is_grad_enabled() else _CPU
-
-
-def _join(tensors: Sequence[Tensor]) -> Tensor | None:
-    return None if tensors[0] is None else torch.cat(tuple(tensors))

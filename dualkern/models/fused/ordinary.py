@@ -42,7 +42,7 @@ def is_untouched(module: nn.Module) -> bool:
 def is_layer(module: Any, kind: type) -> bool:
     if stock_class(module) is not kind or not is_untouched(module):
         return False
-    return all([type(weight) in _WEIGHT_TYPES for weight in module._parameters.values()])
+    return all(type(weight) in _WEIGHT_TYPES for weight in module._parameters.values())
 
 
 def is_conv(module: Any, size: int = 3, stride: int = 1, pad: int = 1) -> bool:
@@ -78,9 +78,9 @@ def _attention(block: Any) -> bool:
     extras = block.spatial_norm, block.norm_cross, block.norm_q, block.norm_k
     return (
         type(block.processor) is AttnProcessor2_0
-        and all([extra is None for extra in extras])
+        and all(extra is None for extra in extras)
         and block.to_out is not None
-        and all([is_layer(layer, nn.Linear) for layer in (*layers, block.to_out[0])])
+        and all(is_layer(layer, nn.Linear) for layer in (*layers, block.to_out[0]))
         and len({(layer.out_features, layer.bias is None) for layer in layers}) == 1
         and is_layer(block.to_out[1], nn.Dropout)
         and not (block.to_out[1].training and block.to_out[1].p)
@@ -99,7 +99,9 @@ def _upsample(block: Any) -> bool:
 
 
 def _downsample(block: Any) -> bool:
-    return block.norm is None and block.padding in (0, 1) and is_conv(block.conv, 3, 2, block.padding)
+    return (
+        block.norm is None and block.padding in (0, 1) and is_conv(block.conv, 3, 2, block.padding)
+    )
 
 
 BLOCKS: dict[type, Callable[[Any], bool]] = {

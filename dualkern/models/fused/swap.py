@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from diffusers.models.attention_processor import Attention
 from diffusers.models.downsampling import Downsample2D
 from diffusers.models.resnet import ResnetBlock2D
@@ -27,7 +28,9 @@ def _takes(block: nn.Module, x: Tensor, *others: Any) -> bool:
 
 
 class FusedResnet(ResnetBlock2D):
-    def forward(self, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(
+        self, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         x = input_tensor
         if self.time_emb_proj is None:
             timed = temb is None and self.time_embedding_norm == "default"
@@ -48,7 +51,9 @@ class FusedAttention(Attention):
     ) -> Tensor:
         x, context = _as_image(hidden_states), encoder_hidden_states
         unknown = [name for name in kwargs if name != "temb"]  # only a spatial norm reads temb
-        odd = context is not None and not (context.ndim == 3 and len(context) == len(x) and context.numel())
+        odd = context is not None and not (
+            context.ndim == 3 and len(context) == len(x) and context.numel()
+        )
         if not _takes(self, x, attention_mask is not None, unknown, odd):
             return super().forward(hidden_states, context, attention_mask, **kwargs)
         context = None if context is None else channels_last(_as_image(context))
@@ -57,7 +62,9 @@ class FusedAttention(Attention):
 
 
 class FusedUpsample(Upsample2D):
-    def forward(self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         x = hidden_states
         if not _takes(self, x, output_size is not None, args, kwargs):
             return super().forward(x, output_size, *args, **kwargs)
@@ -77,11 +84,14 @@ class OutputConv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         out = super().forward(input)
-        return out.contiguous() if self.weight.is_contiguous() else out
+        return (
+            out.clone(memory_format=torch.contiguous_format) if self.weight.is_contiguous() else out
+        )
 
 
 _FUSED = {
-    kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample, FusedDownsample)
+    kind.__bases__[0]: kind
+    for kind in (FusedResnet, FusedAttention, FusedUpsample, FusedDownsample)
 }
 
 
@@ -111,7 +121,9 @@ def fused_for_now(model: nn.Module) -> Iterator[None]:
 
 
 def _swap(model: nn.Module) -> list[nn.Module]:
-    kinds: dict[nn.Module, type] = {m: _FUSED[type(m)] for m in model.modules() if type(m) in _FUSED}
+    kinds: dict[nn.Module, type] = {
+        m: _FUSED[type(m)] for m in model.modules() if type(m) in _FUSED
+    }
     for name, module in model.named_modules() if kinds else ():
         if name.rpartition(".")[2] == "conv_out" and type(module) is nn.Conv2d:
             kinds[module] = OutputConv

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ...ops.conv import channels_last
 from . import blocks
-from .engines import Engine, engine_for, runs_natively
+from .engines import CopyingEngine, Engine, runs_natively
 from .ordinary import is_conv, is_layer, is_ordinary, is_untouched, stock_class
 from .tape import Tape
 
@@ -24,8 +24,7 @@ _UP = stock.UpBlock2D, stock.AttnUpBlock2D, stock.ResnetUpsampleBlock2D
 
 # A CPU takes a batch in turns of about this many pixels a thread. More would leave the cache;
 # fewer would transform the weights more often.
-import os
-PIXELS_A_THREAD = int(os.environ.get("PX", 8192))
+PIXELS_A_THREAD = 8192
 
 
 def can_fuse_whole(unet: Any) -> bool:
@@ -45,6 +44,8 @@ def can_fuse_whole(unet: Any) -> bool:
 
 
 def check_size(unet: Any, x: Tensor) -> None:
+    if type(unet) is not UNet2DModel or not is_untouched(unet):
+        return
     if x.ndim != 4 or x.shape[1] != unet.config.in_channels:
         raise ValueError(
             f"this U-Net takes images of shape (B, {unet.config.in_channels}, H, W); "
@@ -93,6 +94,7 @@ class FusedUnet(nn.Module):
         self.unet, self._timesteps = unet, list(timesteps)
         self._terms = self._rows = torch.empty(0)
         self._buffers_for: tuple[torch.Size | None, list[Tensor]] = None, []
+        self._engine = CopyingEngine()
         self._tapes: dict[int, tuple[Tape, Tensor, Tensor, Tensor]] = {}
 
     def begin(self) -> None:
@@ -104,7 +106,9 @@ class FusedUnet(nn.Module):
         self._centers = unet.config.center_input_sample
         self._embeds_labels_as_time = unet.config.class_embed_type == "timestep"
         self._tapes.clear()
-        self._weights = [weight.detach() for weight in unet.parameters()]  # alive for the tapes
+        self._native = runs_natively(unet.conv_in.weight)
+        if not self._native:
+            self._engine.refresh(unet)
         if unet.class_embedding is not None:
             return
         t = torch.tensor(self._timesteps, device=unet.conv_in.weight.device)
@@ -118,17 +122,25 @@ class FusedUnet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
         if (class_labels is None) != (self.unet.class_embedding is None):
-            raise ValueError(f"this U-Net {'needs' if class_labels is None else 'takes no'} class_labels")
-        terms = self._terms[self._rows[t]] if class_labels is None else self._time_terms(t, class_labels)
+            raise ValueError(
+                f"this U-Net {'needs' if class_labels is None else 'takes no'} class_labels"
+            )
+        terms = (
+            self._terms[self._rows[t]]
+            if class_labels is None
+            else self._time_terms(t, class_labels)
+        )
         x = 2 * x - 1 if self._centers else x
-        if not runs_natively(x):
-            return self._run(engine_for(x), channels_last(x), terms)
+        if not (self._native and runs_natively(x)):
+            return self._run(self._engine, channels_last(x), terms)
         if self._buffers_for[0] != x.shape:
             self._buffers_for, self._tapes = (x.shape, []), {}
         turns = math.ceil(x[:, 0].numel() / (PIXELS_A_THREAD * torch.get_num_threads()))
         size = math.ceil(len(x) / turns)
         out = x.new_empty(len(x), *x.shape[2:], self.unet.conv_out.out_channels).movedim(-1, 1)
-        for some, their_terms, to in zip(x.split(size), terms.split(size), out.split(size), strict=True):
+        for some, their_terms, to in zip(
+            x.split(size), terms.split(size), out.split(size), strict=True
+        ):
             to.copy_(self._replay(some, their_terms))
         return out
 
@@ -162,12 +174,16 @@ class FusedUnet(nn.Module):
         skips = [x]
         for block, takes_skip, gives_skip in self._route:
             if isinstance(block, ResnetBlock2D):
-                x = blocks.resnet(engine, block, [x, skips.pop()] if takes_skip else [x], each_terms.pop(0))
+                x = blocks.resnet(
+                    engine, block, [x, skips.pop()] if takes_skip else [x], each_terms.pop(0)
+                )
             else:
                 x = _OTHER_BLOCKS[stock_class(block)](engine, block, x)
             if gives_skip:
                 skips.append(x)
-        return engine.conv([x], [blocks.filter_of(unet.conv_out)], blocks.norm_of(unet.conv_norm_out))
+        return engine.conv(
+            [x], [blocks.filter_of(unet.conv_out)], blocks.norm_of(unet.conv_norm_out)
+        )
 
 
 _OTHER_BLOCKS: dict[type, Any] = {
