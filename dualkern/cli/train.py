@@ -14,7 +14,8 @@ _SETTINGS = {
     "learning_rate": (float, "Adam's, after the warm-up (default: 0.002)"),
     "warmup": (int, "steps over which the learning rate rises (default: 100)"),
     "ema_decay": (float, "(default: 0.999)"),
-    "gate_weight": (str, "the gate's loss over timesteps: uniform (default) or paper"),
+    "prediction": (str, "dual (default), epsilon, sample, v_prediction or mean"),
+    "weighting": (str, "of timesteps: uniform (default), balanced, paper or min-snr"),
     "seed": (int, "(default: 0)"),
 }
 

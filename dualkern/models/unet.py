@@ -1,5 +1,8 @@
 """diffusers' UNet2DModel: presets, and its files. diffusers is imported only when needed."""
 
+from collections.abc import Sequence
+from inspect import signature
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +10,38 @@ import torch
 
 from ..storage import read_json
 
+_DDPM = {  # where Ho et al.'s network departs from diffusers' defaults
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+    "flip_sin_to_cos": False,
+    "freq_shift": 1,
+    "norm_eps": 1e-6,
+    "dropout": 0.1,
+}
+
+
+def _levels(size: int, widths: tuple[int, ...], attention_at: tuple[int, ...]) -> dict[str, Any]:
+    kinds = ["Attn" if size >> level in attention_at else "" for level in range(len(widths))]
+    return {
+        "sample_size": size,
+        "block_out_channels": widths,
+        "down_block_types": tuple(f"{kind}DownBlock2D" for kind in kinds),
+        "up_block_types": tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
+    }
+
+
+# Arguments of UNet2DModel. "sample_size" is the image size that each was designed for.
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
-        "block_out_channels": (16, 32, 64),
-        "down_block_types": ("DownBlock2D",) * 3,
-        "up_block_types": ("UpBlock2D",) * 3,
-        "layers_per_block": 1,
-        "norm_num_groups": 8,
-        "attention_head_dim": 32,
+        **_levels(32, (16, 32, 64), ()),
+        **{"layers_per_block": 1, "norm_num_groups": 8, "attention_head_dim": 32},
+    },
+    "cifar10": _levels(32, (128, 256, 256, 256), (16,)) | _DDPM,
+    "faces64": _levels(64, (128, 256, 256, 256, 512), (16,)) | _DDPM,
+    "imagenet128": {
+        **_levels(128, (256, 256, 512, 768, 1024), (32, 16, 8)),
+        **{"downsample_type": "resnet", "upsample_type": "resnet"},
+        **{"resnet_time_scale_shift": "scale_shift", "attention_head_dim": 64},
     },
 }
 
@@ -25,18 +52,51 @@ def unet_class() -> Any:
     return UNet2DModel
 
 
-def dual_unet(preset: str, channels: int, height: int, width: int) -> Any:
-    if preset not in PRESETS:
-        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {preset!r}")
-    config = PRESETS[preset]
-    multiple = 2 ** (len(config["block_out_channels"]) - 1)
+def unet_config(source: str | PathLike[str]) -> dict[str, Any]:
+    """A preset, or a diffusers config: the file, its folder, or the folder above unet/."""
+    if isinstance(source, str) and source in PRESETS:
+        return dict(PRESETS[source])
+    places = (Path(source, name) for name in ("", "unet/config.json", "config.json"))
+    path = next((place for place in places if place.is_file()), None)
+    if path is None:
+        raise ValueError(
+            f"preset must be {', '.join(PRESETS)} or a diffusers config.json; got '{source}'"
+        )
+    config = read_json(path)
+    if (kind := config.get("_class_name", "UNet2DModel")) != "UNet2DModel":
+        raise ValueError(f"{path} describes a {kind}; expected a UNet2DModel")
+    config = {name: value for name, value in config.items() if not name.startswith("_")}
+    if unknown := config.keys() - signature(unet_class().__init__).parameters.keys():
+        raise ValueError(f"{path} sets {', '.join(sorted(unknown))}, which UNet2DModel lacks")
+    return config
+
+
+def build_unet(
+    source: str | PathLike[str],
+    in_channels: int,
+    out_channels: int,
+    size: int | Sequence[int] | None = None,
+    classes: int = 0,
+) -> Any:
+    """A new network from `unet_config(source)`, with an embedding for `classes` labels."""
+    config = unet_config(source) | {"in_channels": in_channels, "out_channels": out_channels}
+    config |= {"num_class_embeds": classes or None, "class_embed_type": None}
+    if size is not None:
+        height, width = (size, size) if isinstance(size, int) else size
+        config["sample_size"] = height if height == width else (height, width)
+    unet = unet_class()(**config)
+    if shape := sample_shape(unet):
+        check_sides(unet, *shape[1:])
+    return unet
+
+
+def check_sides(unet: Any, height: int, width: int) -> None:
+    multiple = 2 ** (len(unet.config.block_out_channels) - 1)
     if height % multiple or width % multiple:
         raise ValueError(
-            f"the {preset} network needs sides that are multiples of {multiple}; "
+            f"this network needs sides that are multiples of {multiple}; "
             f"got {height}×{width}, so choose another size"
         )
-    size = height if height == width else (height, width)
-    return unet_class()(size, in_channels=channels, out_channels=2 * channels + 1, **config)
 
 
 def read_unet(folder: Path) -> Any:

@@ -3,21 +3,20 @@ from collections.abc import Generator
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..coefficients import step_row
 from ..data import read_images
 from ..models import Denoiser, save
 from ..models.files import replace_weights
-from ..models.unet import dual_unet
-from ..ops import Loss, dual_loss, q_sample
+from ..models.unet import build_unet
 from ..schedule import Schedule
 from ..storage import require_unused
 from .batches import draw_batch
 from .ema import Ema
+from .objective import Objective
 from .recipe import Recipe
 
 LOG_EVERY, SAVE_EVERY = 50, 500
@@ -25,7 +24,7 @@ LOG_EVERY, SAVE_EVERY = 50, 500
 
 class Progress(NamedTuple):
     step: int
-    loss: Loss  # tensors on the device: reading one waits for it
+    loss: Any  # tensors on the device: reading one waits for it
     model: Denoiser  # the running average
 
 
@@ -46,7 +45,7 @@ def train(
     model = _new_model(recipe, images)
     ema = Ema(model, recipe.ema_decay)
     optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
-    gate_weights = _gate_weights(model.schedule, recipe.gate_weight).to(device)
+    objective = Objective(model, recipe.weighting).to(device)
     save(ema.model, run, training={"data": Path(data).name, **asdict(recipe)})
 
     recent = []
@@ -57,8 +56,7 @@ def train(
             x0, noise, t = draw_batch(
                 images, recipe.batch_size, len(model.schedule), recipe.seed, step - 1
             )
-            out_heads = model(q_sample(x0, noise, t, model.schedule), t)
-            loss = dual_loss(out_heads, x0, noise, t, model.schedule, (1, 1, gate_weights[t]))
+            loss = objective(x0, noise, t)
             loss.total.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.gradient_clip)
             optimizer.step()
@@ -67,37 +65,34 @@ def train(
 
             recent.append(torch.stack(loss).detach())
             if step % LOG_EVERY == 0 or step == recipe.steps:
-                _log(run, step, torch.stack(recent).mean(0))
+                _log(run, step, loss._fields, torch.stack(recent).mean(0))
                 recent.clear()
             if step % SAVE_EVERY == 0 or step == recipe.steps:
                 _save_if_finite(ema, run)
-            yield Progress(step, Loss(*(term.detach() for term in loss)), ema.model)
+            yield Progress(step, loss._make(term.detach() for term in loss), ema.model)
     except (KeyboardInterrupt, GeneratorExit):
         _save_if_finite(ema, run)
         raise
 
 
 def _new_model(recipe: Recipe, images: Tensor) -> Denoiser:
+    from ..models.fused import fuse
+
+    channels, *size = images.shape[1:]
+    outputs = 2 * channels + 1 if recipe.prediction == "dual" else channels
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        unet = dual_unet(recipe.preset, *images.shape[1:])
+        unet = fuse(build_unet(recipe.preset, channels, outputs, size))
     unet.to(images.device, memory_format=torch.channels_last)
-    return Denoiser(unet, Schedule.linear(), "dual", images.shape[1:], clip=1.0)
+    return Denoiser(unet, Schedule.linear(), recipe.prediction, images.shape[1:], clip=1.0)
 
 
-def _gate_weights(schedule: Schedule, kind: str) -> Tensor:
-    """λ_μ at each timestep. "uniform" cancels the loss's B², which moves no optimum."""
-    t = torch.arange(len(schedule))
-    b = step_row(schedule.levels, t, t - 1, eta=1.0).clipped
-    return (b**-2 if kind == "uniform" else torch.ones_like(b)).float()
-
-
-def _log(run: Path, step: int, means: Tensor) -> None:
+def _log(run: Path, step: int, names: tuple[str, ...], means: Tensor) -> None:
     if not means.isfinite().all():
         raise FloatingPointError(
             f"the loss was not finite by step {step}; {run} keeps the last good weights"
         )
-    line = {"step": step, **dict(zip(Loss._fields, means.tolist(), strict=True))}
+    line = {"step": step, **dict(zip(names, means.tolist(), strict=True))}
     with (run / "metrics.jsonl").open("a") as file:
         print(json.dumps(line), file=file)
 
