@@ -34,7 +34,7 @@ class Convolver {
   // A task is a round of tiles for a share of the outputs. Each round transforms the weights anew
   // and each share the patches, so the work is cut only as finely as the cache and threads need.
   void run(int threads) const {
-    const int64_t wanted = kTaps > 1 ? 128 : 256;
+    const int64_t wanted = kTaps > 1 ? greater(64, lesser(128, 32768 / inputs_)) : 256;
     const int64_t blocks = blocks_.size(), needed = divide_up(strips_.size * strips_.band, wanted);
     const bool few_tiles = strips_.size * strips_.band * 8 < threads * outputs_;
     const int64_t shares = few_tiles ? std::gcd<int64_t>(threads, blocks) : 1;
@@ -60,7 +60,11 @@ class Convolver {
       for (int64_t i = begin; i < end; ++i)
         my_reader.write_to(my_patches, strips_.tiles_before(i) - first, strips_[i]);
       for (int64_t b = share * blocks / shares; b < (share + 1) * blocks / shares; ++b) {
-        multiply_all(my_patches, strips_.tiles_before(end) - first, blocks_[b], my_sums);
+        const int64_t count = strips_.tiles_before(end) - first;
+        if (kWinograd && count <= kFewTiles && patches.pitch == kBlock)
+          multiply_few(my_patches, count, blocks_[b], my_sums);
+        else
+          multiply_all(my_patches, count, blocks_[b], my_sums);
         for (int64_t i = begin; i < end; ++i) write_out(my_sums, first, strips_[i], blocks_[b]);
       }
     }
@@ -81,19 +85,44 @@ class Convolver {
       };
       if constexpr (kWinograd) {
         const bool doubled = conv_.source.upsample && shape_.pad == 1;
-        for (int y = 0; y < kPoints; ++y) {
-          if (!doubled || y != kMinusOne) kTransformTaps[y](taps, depth * pitch, points);
+        const Upcoming next = after(outputs, block);
+        each_row([&](auto y) {
+          if (!doubled || y != kMinusOne) transform_taps<y>(taps, depth * pitch, points, next);
           for (int x = 0, position = y * kPoints; x < kPoints; ++x, ++position) {
             if (!doubled || (y != kMinusOne && x != kMinusOne))
               add(position, points + x * kFilterPlane, position, depth, false);
             else if (block == 0)
               add(position, points, position, 0, false);
           }
-        }
+        });
       } else {
         for (int tap = 0; tap < kTaps; ++tap) add(tap, taps + tap * kFilterPlane, 0, depth, tap);
       }
     }
+  }
+
+  __attribute__((noinline)) void multiply_few(const Panels& patches, int64_t tiles,
+                                              const Outputs& outputs, const Panels& sums) const {
+    float* taps = sums.data + sums.floats();
+    for (int64_t o = 0; o < outputs.count; o += kLanes) {
+      const Outputs some = {outputs.filter, outputs.first + o, lesser(kLanes, outputs.count - o),
+                            0};
+      for (int64_t block = 0; block < patches.blocks; ++block) {
+        const int64_t depth = lesser(kBlock, inputs_ - block * kBlock);
+        gather_taps<3>(some, block * kBlock, depth, kLanes, taps);
+        each_row([&](auto y) {
+          transform_and_multiply<y>({taps, patches(block, y * kPoints), patches.plane, depth,
+                                     sums(0, y * kPoints) + o, sums.plane, sums.pitch, block > 0},
+                                    tiles, after(some, block));
+        });
+      }
+    }
+  }
+
+  Upcoming after(const Outputs& outputs, int64_t block) const {
+    const int64_t input = (block + 1) * kBlock;
+    if (input < inputs_) return {*outputs.filter, outputs.first, input};
+    return {*outputs.filter, outputs.first + outputs.count, 0};
   }
 
   __attribute__((noinline)) void write_out(const Panels& sums, int64_t first, const Strip& strip,

@@ -28,27 +28,28 @@ struct PatchToPoints {  // Bᵀ
   }
 };
 
-struct FilterToPoints {  // G
+struct FilterToPoints {  // G, without its rows' factors: 1/4, −1/6, −1/6, 1/24, 1/24 and 1
   static constexpr int kIn = 3, kOut = kPoints;
   static DK_INLINE void apply(const Vec* g, Vec* out) {
-    const Vec even1 = (g[0] + g[2]) * (-1.0f / 6), even2 = g[0] * (1.0f / 24) + g[2] * (1.0f / 6);
-    out[0] = g[0] * 0.25f;
-    out[1] = even1 - g[1] * (1.0f / 6);
-    out[2] = even1 + g[1] * (1.0f / 6);
-    out[3] = even2 + g[1] * (1.0f / 12);
-    out[4] = even2 - g[1] * (1.0f / 12);
+    const Vec even1 = g[0] + g[2], even2 = g[0] + 4 * g[2];
+    out[0] = g[0];
+    out[1] = even1 + g[1];
+    out[2] = even1 - g[1];
+    out[3] = even2 + 2 * g[1];
+    out[4] = even2 - 2 * g[1];
     out[5] = g[2];
   }
 };
 
-struct PointsToTile {  // Aᵀ
+struct PointsToTile {  // Aᵀ, with those factors, which cost less here
   static constexpr int kIn = kPoints, kOut = kTile;
   static DK_INLINE void apply(const Vec* m, Vec* out) {
-    const Vec sum1 = m[1] + m[2], gap1 = m[1] - m[2], sum2 = m[3] + m[4], gap2 = m[3] - m[4];
-    out[0] = m[0] + sum1 + sum2;
-    out[1] = gap1 + 2 * gap2;
-    out[2] = sum1 + 4 * sum2;
-    out[3] = gap1 + 8 * gap2 + m[5];
+    const Vec sum1 = (m[1] + m[2]) * (-1.0f / 6), gap1 = (m[1] - m[2]) * (-1.0f / 6);
+    const Vec sum2 = m[3] + m[4], gap2 = m[3] - m[4];
+    out[0] = sum1 + m[0] * 0.25f + sum2 * (1.0f / 24);
+    out[1] = gap1 + gap2 * (1.0f / 12);
+    out[2] = sum1 + sum2 * (1.0f / 6);
+    out[3] = gap1 + gap2 * (1.0f / 3) + m[5];
   }
 };
 

@@ -128,7 +128,10 @@ def filter_gradient_layer(
 
 
 def attention_layer(queries: Tensor, keys_and_values: Tensor, heads: int, out: Tensor) -> Layer:
-    """Queries are the first channels of one image; keys and values, the last of the other."""
+    """Queries are the first channels of one image; keys and values, the last of the other.
+
+    If that has channels for only one of the two, it is both.
+    """
     batch, width = out.shape[:2]
     if len(keys_and_values) != batch:
         raise ValueError(f"attention got batches of {batch} and {len(keys_and_values)}")

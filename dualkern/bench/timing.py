@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +30,13 @@ def time_interleaved(
     samples: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(ROUNDS):
         for name, call in variants.items():
-            samples[name].append(_burst(call, counts[name], device) * 1e6)
-    quartiles = {name: statistics.quantiles(times) for name, times in samples.items()}
-    return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
+            samples[name].append(_burst(call, counts[name], device))
+    return {name: summarize(times) for name, times in samples.items()}
+
+
+def summarize(seconds: Sequence[float]) -> Timing:
+    low, middle, high = statistics.quantiles(seconds, method="inclusive")
+    return Timing(middle * 1e6, (high - low) / middle)
 
 
 def synchronize(device: torch.device) -> None:
@@ -42,6 +46,10 @@ def synchronize(device: torch.device) -> None:
 
 def _burst(call: Callable[[], Any], count: int, device: torch.device) -> float:
     call()  # clears away what the previous variant left in caches and in the allocator
+    return seconds_a_call(call, count, device)
+
+
+def seconds_a_call(call: Callable[[], Any], count: int, device: torch.device) -> float:
     synchronize(device)
     start = time.perf_counter()
     for _ in range(count):

@@ -1,74 +1,10 @@
-import argparse
-import itertools
-import re
-from pathlib import Path
 from typing import Any
 
-from .device import add_device_options, chosen_device
-
-_ROW = "{:<19}{:<14}{:<14}{:<9}{:>10}{:>7}{:>11}{:>7}{:>11}{:>7}{:>10}{:>7}{:>11}{:>7}  {}"
-_HEADER = _ROW.format(
-    *("op", "shape", "layout", "dtype", "ours µs", "GB/s", "eager µs", "GB/s", "compile µs"),
-    *("GB/s", "copy µs", "GB/s", "× compile", "÷ copy", "target"),
-)
+from . import bench_ops, bench_sample
 
 
 def add_to(commands: Any) -> None:
-    subjects = commands.add_parser("bench", help="measure speed").add_subparsers(required=True)
-    parser = subjects.add_parser(
-        "ops",
-        help="time the ops beside eager torch, torch.compile and a copy",
-        description="Each case is compiled by torch.compile, so the whole grid takes minutes.",
-    )
-    parser.add_argument("--op", nargs="+", help="dual_step, dual_loss+backward, ... (default: all)")
-    parser.add_argument("--shape", nargs="+", type=_shape, help="such as 16x4x64x64")
-    parser.add_argument("--layout", nargs="+", choices=["nchw", "channels_last"])
-    parser.add_argument("--dtype", nargs="+", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--seconds", type=float, default=1.0, help="timing for each case")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
-    add_device_options(parser)
-    parser.set_defaults(run=run)
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"([1-9]\d*x){3}[1-9]\d*", text):
-        raise argparse.ArgumentTypeError(f"expected BxCxHxW, such as 16x4x64x64; got {text}")
-    return tuple(map(int, text.split("x")))
-
-
-def run(options: argparse.Namespace) -> None:
-    from ..bench import cases
-    from ..bench.machine import describe_machine
-    from ..bench.ops import measure
-    from ..storage import require_unused, write_json
-
-    if options.json and not options.overwrite:
-        require_unused(options.json, "pass --overwrite to replace it")
-    with chosen_device(options) as device:
-        report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
-        print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))
-        print(_HEADER)
-        for values in itertools.product(
-            options.op or cases.OPS,
-            options.shape or cases.SHAPES,
-            options.layout or cases.LAYOUTS,
-            options.dtype or cases.DTYPES,
-        ):
-            result = measure(cases.Case(*values), device, options.seconds)
-            print(_format(result), flush=True)
-            report["results"].append(result)
-            if options.json:
-                write_json(options.json, report)
-    met = [result["target_met"] for result in report["results"]]
-    print(f"{sum(met)} of {len(met)} cases meet the target.")
-
-
-def _format(result: dict[str, Any]) -> str:
-    speeds = (f"{result[unit][name]:.1f}" for name in result["us"] for unit in ("us", "gb_per_s"))
-    return _ROW.format(
-        *(result["op"], "x".join(map(str, result["shape"])), result["layout"], result["dtype"]),
-        *speeds,
-        *(f"{result['times_compile']:.2f}", f"{result['over_copy']:.2f}"),
-        "met" if result["target_met"] else "MISSED",
-    )
+    parser = commands.add_parser("bench", help="measure speed")
+    subjects = parser.add_subparsers(required=True, metavar="SUBJECT")
+    for subject in (bench_ops, bench_sample):
+        subject.add_to(subjects)

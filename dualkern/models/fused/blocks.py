@@ -11,8 +11,10 @@ from torch import Tensor
 from ...backends.layers import Filter, Window
 from ...backends.norm import Norm
 from ...backends.reference import working_dtype
+from ...ops.conv import channels_last
 from ...ops.norm import modulate, normalize
-from .engines import Engine
+from .engines import CpuEngine, Engine
+from .tape import Tape
 
 
 def filter_of(layer: Any) -> Filter:
@@ -66,14 +68,21 @@ def attention(engine: Engine, block: Any, x: Tensor, context: Tensor | None = No
     """Tokens are the pixels of an image, in `context` too."""
     norm = None if block.group_norm is None else norm_of(block.group_norm, silu=False)
     query, key, value = filter_of(block.to_q), filter_of(block.to_k), filter_of(block.to_v)
-    if context is None:
+    out = filter_of(block.to_out[0])
+    width, foldable = len(query.weight), context is None and block.heads == 1
+    if isinstance(engine, Tape) and foldable and norm and width == x.shape[1] <= x[0, 0].numel():
+        # With one head, the keys' filter can act on the queries and the values' on the result.
+        keys_and_values = engine.normalize(x, norm)
+        queries = engine.conv([keys_and_values], [_then(query, Filter(key.weight.T))])
+        out = _then(value, out)
+    elif context is None:
         queries = keys_and_values = engine.conv([x], [query, key, value], norm)
     else:
         queries = engine.conv([x], [query], norm)
         keys_and_values = engine.conv([context], [key, value])
     return engine.conv(
-        [engine.attend(queries, keys_and_values, block.heads, len(query.weight))],
-        [filter_of(block.to_out[0])],
+        [engine.attend(queries, keys_and_values, block.heads, width)],
+        [out],
         residual=x if block.residual_connection else None,
         scale=1 / block.rescale_output_factor,
     )
@@ -86,6 +95,14 @@ def upsample(engine: Engine, block: Any, x: Tensor) -> Tensor:
 
 def downsample(engine: Engine, block: Any, x: Tensor) -> Tensor:
     return engine.conv([x], [filter_of(block.conv)], window=Window(2, block.padding == 1))
+
+
+def _then(first: Filter, second: Filter) -> Filter:
+    """One filter for two. Ours is the product, since its bits do not depend on the threads."""
+    bias = first.weight.new_zeros(len(first.weight)) if first.bias is None else first.bias
+    columns = channels_last(first.weight[None, :, :, None])
+    weight = CpuEngine().conv([columns], [Filter(second.weight)])[0, :, :, 0]
+    return Filter(weight, CpuEngine().conv([bias[None, :, None, None].clone()], [second]).flatten())
 
 
 def _double(x: Tensor) -> Tensor:

@@ -108,11 +108,7 @@ class CpuEngine(Engine):
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        x, table = parts[0], None
-        if norm is not None:
-            channels = sum([part.shape[1] for part in parts])
-            table = self.new((len(x), TABLE_ROWS, channels), x)
-            self.run(norm_layer(NormCall(parts, False, norm, table, None)))
+        x, table = parts[0], None if norm is None else self._table(parts, norm)
         outputs = sum([len(weight) for weight, _ in filters])
         out = self.new((len(x), outputs, *window.output_size(x, filters[0].size)), x)
         silu = norm is not None and norm.silu
@@ -130,6 +126,16 @@ class CpuEngine(Engine):
 
     def apply(self, function: Callable[..., Tensor], *images: Tensor) -> Tensor:
         return channels_last(function(*images))
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        self._table([x], norm, out := self.new(x.shape, x))
+        return out
+
+    def _table(self, parts: Sequence[Tensor], norm: Norm, out: Tensor | None = None) -> Tensor:
+        channels = sum([part.shape[1] for part in parts])
+        table = self.new((len(parts[0]), TABLE_ROWS, channels), parts[0])
+        self.run(norm_layer(NormCall(parts, False, norm, table, out)))
+        return table
 
 
 _GENERAL, _CPU_WITH_GRADIENTS, _CPU = Engine(), Engine(convolve_natively), CpuEngine()

@@ -1,0 +1,145 @@
+"""Sampling throughput beside the peers, with the same weights and the same noise."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..backends import requested
+from ..sampling import Sampler
+from ..schedule import check_count
+from . import sample_worker as worker
+from . import samplers
+from .machine import describe_machine
+from .timing import summarize
+
+SET_UP_SHARE, FEWEST_ROUNDS, MOST_ROUNDS = 0.75, 2, 15
+_OUTSIDE_TORCH = "openvino", "onnxruntime"
+
+
+def measure(
+    model: str,
+    batch_sizes: Sequence[int] = (16,),
+    dtype: torch.dtype = torch.float32,
+    peers: Sequence[str] | None = None,
+    seconds: float = 180.0,
+    *,
+    steps: int = 4,
+    size: tuple[int, int] | None = None,
+    device: torch.device | str = "cpu",
+    announce: Callable[[str], object] = lambda name: None,
+) -> dict[str, Any]:
+    """Time every row at each batch size and at 1, in turns, for `seconds` in all.
+
+    A row that fails, or is not ready in time, is listed under "skipped" with the reason.
+    """
+    start, device = time.monotonic(), torch.device(device)
+    rows = _chosen_rows(peers, device)
+    for batch_size in batch_sizes:
+        check_count(batch_size, "batch_size")
+    if not seconds > 0:
+        raise ValueError(f"seconds must be above 0; got {seconds}")
+    sizes = tuple(dict.fromkeys([*batch_sizes, 1]))
+    setting = worker.Setting(
+        model, size, sizes, steps, dtype, device, requested.get(), torch.get_num_threads()
+    )
+    denoiser = worker.open_model(setting)
+    Sampler(denoiser, steps, "ddim", "leading", dtype=dtype)  # refuses bad settings at once
+
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([worker.__name__, "dualkern.models.fused"])  # imported once
+    pools, found, skipped = {}, {}, {}
+    with ExitStack() as stack:
+        for name, build in rows.items():
+            # Without these two there is nothing to report, so they may overrun.
+            needed = name in ("dualkern", "eager")
+            left = None if needed else start + SET_UP_SHARE * seconds - time.monotonic()
+            pool = stack.enter_context(processes.Pool(1))
+            announce(name)
+            try:
+                job = pool.apply_async(worker.set_up, (build, setting, name not in _OUTSIDE_TORCH))
+                found[name], pools[name] = job.get(left), pool
+            except Exception as error:
+                if needed:
+                    raise
+                pool.terminate()
+                skipped[name] = _reason(error)
+        announce("timing")
+        times = _take_turns(pools, sizes, start + seconds)
+        for pool in pools.values():
+            pool.close()
+            pool.join()
+
+    results = {name: _row(found[name], found["eager"], times[name]) for name in pools}
+    return {
+        "machine": describe_machine(device),
+        **{"model": model, "shape": denoiser.shape, "steps": steps},
+        "dtype": str(dtype).removeprefix("torch."),
+        "rounds": len(times["dualkern"][1]),
+        "rows": results,
+        "skipped": skipped,
+        "against_fastest_peer": {str(n): _lead(results, str(n)) for n in sizes},
+    }
+
+
+def _chosen_rows(peers: Sequence[str] | None, device: torch.device) -> dict[str, Any]:
+    on_cuda = device.type == "cuda"
+    ours = samplers.OURS_ON_CUDA if on_cuda else samplers.OURS
+    known = samplers.PEERS_ON_CUDA if on_cuda else samplers.PEERS
+    if unknown := set(peers or ()) - set(known):
+        raise ValueError(f"peers on {device.type} are {', '.join(known)}; got {min(unknown)!r}")
+    chosen = {name: build for name, build in known.items() if peers is None or name in peers}
+    return {"dualkern": ours["dualkern"], "eager": known["eager"]} | ours | chosen
+
+
+def _take_turns(
+    pools: dict[str, Any], sizes: Sequence[int], deadline: float
+) -> dict[str, dict[int, list[float]]]:
+    times: dict[str, dict[int, list[float]]] = {name: {n: [] for n in sizes} for name in pools}
+    for done in range(1, MOST_ROUNDS + 1):
+        began = time.monotonic()
+        for size in sizes:
+            for name, pool in pools.items():
+                time.sleep(0.02)  # until the last row's threads stop spinning
+                times[name][size].append(pool.apply(worker.burst, (size,)))
+        if done >= FEWEST_ROUNDS and 2 * time.monotonic() - began > deadline:
+            break
+    return times
+
+
+def _row(
+    found: dict[str, Any], plain: dict[str, Any], times: dict[int, list[float]]
+) -> dict[str, Any]:
+    def error(name: str) -> float:
+        return float(np.linalg.norm(found[name] - plain[name]) / np.linalg.norm(plain[name]))
+
+    timings = {size: summarize(seconds) for size, seconds in times.items()}
+    return {
+        "images_per_s": {str(n): 1e6 * n / timing.median_us for n, timing in timings.items()},
+        "spread": {str(n): timing.spread for n, timing in timings.items()},
+        "latency_ms": timings[1].median_us / 1000,
+        "set_up_s": max(0, found["first_batch_s"] - timings[len(found["images"])].median_us / 1e6),
+        **{name: found[name] for name in ("peak_mb", "working_mb")},
+        "network_error": error("output"),
+        "image_error": error("images"),
+    }
+
+
+def _lead(results: dict[str, Any], size: str) -> dict[str, Any]:
+    speeds = {name: row["images_per_s"][size] for name, row in results.items()}
+    peer = max(
+        (name for name in speeds if name not in samplers.OURS_ON_CUDA), key=speeds.__getitem__
+    )
+    return {"peer": peer, "ratio": speeds["dualkern"] / speeds[peer]}
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, multiprocessing.TimeoutError):
+        return "not ready in time; raise --seconds"
+    if isinstance(error, ImportError):
+        return f"{error}; pip install 'dualkern[peers]'"
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
