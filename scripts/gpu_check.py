@@ -39,6 +39,12 @@ def bench(backend: str, dtype: str) -> list[list[str]]:
     return [[*DUALKERN, "bench", "ops", "--device", "cuda", *options, "--json", str(REPORT)]]
 
 
+def bench_sample(peers: list[str]) -> list[list[str]]:
+    options = ["--dtype", "bfloat16", "--batch-size", "16", "256", "--peers", *peers]
+    limit = ["--seconds", str(STAGE_SECONDS - 30), "--json", str(REPORT)]
+    return [[*DUALKERN, "bench", "sample", "cifar10", "--device", "cuda", *options, *limit]]
+
+
 def stages(out: Path) -> dict[str, list[list[str]]]:
     sample = [*DUALKERN, "sample", "--device", "cuda", "--num", "1024", "--batch-size", "256"]
     return {
@@ -54,6 +60,8 @@ def stages(out: Path) -> dict[str, list[list[str]]]:
         "bench-bfloat16": bench("cuda", "bfloat16"),
         "bench-float16": bench("cuda", "float16"),
         "bench-triton": bench("triton", "bfloat16"),
+        "bench-sample": bench_sample(["channels-last", "loop-graph", "compile"]),
+        "bench-sample-autotune": bench_sample(["max-autotune"]),
         "sample": [[*sample, "--out", str(out / "samples.png"), "--overwrite"]],
     }
 

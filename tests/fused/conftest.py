@@ -1,10 +1,17 @@
 import pytest
 import torch
 
+from dualkern.models.fused import swap
+
 
 @pytest.fixture(autouse=True)
 def _true_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
+def _fuse_at_any_size(monkeypatch):
+    monkeypatch.setattr(swap, "LEAST", dict.fromkeys(swap.LEAST, 0))
 
 
 @pytest.fixture

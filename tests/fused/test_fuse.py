@@ -55,6 +55,15 @@ def test_a_text_to_image_unet(size, masked, linear, quick_device):
     assert_same(plain, fused, x, 500, text, encoder_attention_mask=mask)
 
 
+def test_small_blocks_are_left_to_diffusers_beside_large_ones(monkeypatch):
+    monkeypatch.undo()
+    plain, fused = twins(unet())
+    with torch.no_grad():
+        small = torch.randn(1, 3, 4, 4)
+        assert torch.equal(fused(small, 5).sample, plain(small, 5).sample)
+    assert_same(plain, fused, torch.randn(1, 3, 32, 32), 5)
+
+
 def test_an_autoencoder():
     blocks = ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2
     vae = shaken(AutoencoderKL(3, 3, *blocks, block_out_channels=(16, 32), norm_num_groups=8))

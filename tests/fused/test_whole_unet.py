@@ -45,10 +45,10 @@ def test_sizes_that_do_not_divide_into_tiles(shape, quick_device):
     assert error(one_call(network, x), one_call(network, x, fuse=False)) < 1e-5
 
 
-def test_on_triton():
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton runs on the GPU itself")
+def test_in_tritons_interpreter():
     pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    network, x = unet("scale_shift").to(device), torch.randn(1, 3, 4, 4, device=device)
+    network, x = unet("scale_shift"), torch.randn(1, 3, 4, 4)
     with dk.use_backend("triton"):
         assert error(one_call(network, x), exactly(network, x)) < 1e-5
 
@@ -115,15 +115,26 @@ def _replace_a_layer(network):
 @pytest.mark.parametrize(
     "change", [_copy_in_place, _step_a_fused_optimizer, _assign, _hook, _replace_a_layer]
 )
-def test_nothing_goes_stale(change, dtype):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, x = denoiser(unet().to(device)), torch.randn(2, 3, 8, 8, device=device)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_nothing_goes_stale(change, dtype, where):
+    model, x = denoiser(unet("ddpm").to(where)), torch.randn(2, 3, 16, 16, device=where)
     sampler = dk.Sampler(model, 2, dtype=dtype, compile=False)
     before = sampler(x)
     change(model.net)
     after = sampler(x)
     assert not torch.equal(after, before)
     assert torch.equal(after, dk.Sampler(model, 2, dtype=dtype, compile=False, graph=False)(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ddpm", "classes", "mish"])
+def test_compiled_inside_a_graph(name):
+    model, x = denoiser(unet(name).cuda()), torch.randn(2, 3, 16, 16, device="cuda")
+    options, cond = (3, "ddim", "leading"), labels_for(model.net, 2)
+    fast = dk.Sampler(model, *options, compile=True, graph=True)
+    plain = dk.Sampler(model, *options, compile=False, graph=False, fuse=False)
+    fast(-x, cond)
+    assert error(fast(x, cond), plain(x, cond)) < 1e-4
 
 
 def test_the_model_is_left_as_it_was():

@@ -13,7 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import dualkern as dk
-from dualkern.backends.triton import launch
+from dualkern.backends.norm import Norm
+from dualkern.backends.triton import launch, norm
+from dualkern.ops.norm import normalize
 
 compiled = []
 
@@ -38,6 +40,16 @@ def ptx_of_last_launch():
     return compiled[-1].asm["ptx"]
 
 
+def compile_norms():
+    _, x, second, _ = tensors(128, (32, 32), torch.bfloat16, channels_last=True)
+    vector = torch.ones(2, 256)
+    out = normalize([x, second], Norm(vector, vector[0], vector[0], 32, 1e-5, True))
+    assert "st.global.v4" in ptx_of_last_launch(), "a norm must write 16 bytes at a time"
+    out.backward(out.detach())
+    for x in (tensors(6, (7, 5), torch.float16)[1], torch.zeros(1, 1, 1, 1, requires_grad=True)):
+        dk.group_norm_silu(x, 1).sum().backward()
+
+
 def main(capability):
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -46,6 +58,7 @@ def main(capability):
     )
     triton.runtime.driver.set_active(driver)
     launch.walk, launch.add_up = CompileOnly(launch.walk), CompileOnly(launch.add_up)
+    norm.norm_tiles, norm.norm_groups = CompileOnly(norm.norm_tiles), CompileOnly(norm.norm_groups)
     launch.INTERPRETED = True  # lets CPU tensors through
     schedule, t = dk.Schedule.linear(), torch.tensor([5, 900])
 
@@ -73,6 +86,8 @@ def main(capability):
     dk.dual_loss(out, x.detach(), noise.detach(), 1, schedule).total.backward()
     model = dk.Denoiser(lambda x_t, t: out.detach(), schedule)
     dk.Sampler(model, 2, "dpmpp-2m", clip=1.0)(x.detach())
+
+    compile_norms()
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     print(f"Triton {triton.__version__} built {len(compiled)} kernels for sm_{capability}")

@@ -10,21 +10,37 @@ from typing import Any, TypeVar
 
 import torch
 from diffusers.models.attention_processor import Attention
-from diffusers.models.downsampling import Downsample2D
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from ...ops.conv import channels_last
 from . import blocks
-from .engines import engine_for
+from .engines import engine_for, runs_natively
 from .ordinary import is_ordinary, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _takes(block: nn.Module, x: Tensor, *others: Any) -> bool:
-    return x.ndim == 4 and x.numel() > 0 and not any(others) and is_ordinary(block)
+# Smaller inputs are left to diffusers' own forward: the time goes to Python, or with few pixels to
+# transforming the weights. All but the GPU's figure are measured crossovers.
+LEAST = {"pixels": 64, "cpu": 1 << 13, "cpu backward": 1 << 14, "cpu half": 1 << 16, "gpu": 1 << 22}
+
+
+def _pays(x: Tensor, margin: int = 1) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    if not x.is_cpu:
+        return x.numel() >= LEAST["gpu"]
+    if x.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
+        return x.numel() >= LEAST["cpu half"]
+    least = margin * LEAST["cpu backward"] if torch.is_grad_enabled() else LEAST["cpu"]
+    return x.numel() >= max(least, LEAST["pixels"] * x.shape[1])
+
+
+def _takes(block: nn.Module, x: Tensor, *others: Any, margin: int = 1) -> bool:
+    usual = x.ndim == 4 and x.numel() > 0 and not any(others)
+    return usual and _pays(x, margin) and is_ordinary(block)
 
 
 class FusedResnet(ResnetBlock2D):
@@ -54,7 +70,8 @@ class FusedAttention(Attention):
         odd = context is not None and not (
             context.ndim == 3 and len(context) == len(x) and context.numel()
         )
-        if not _takes(self, x, attention_mask is not None, unknown, odd):
+        # With gradients the attention itself is torch's, so there is less to gain.
+        if not _takes(self, x, attention_mask is not None, unknown, odd, margin=16):
             return super().forward(hidden_states, context, attention_mask, **kwargs)
         context = None if context is None else channels_last(_as_image(context))
         out = blocks.attention(engine_for(x), self, channels_last(x), context)
@@ -66,17 +83,9 @@ class FusedUpsample(Upsample2D):
         self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         x = hidden_states
-        if not _takes(self, x, output_size is not None, args, kwargs):
+        if not (_takes(self, x, output_size is not None, args, kwargs) and runs_natively(x)):
             return super().forward(x, output_size, *args, **kwargs)
         return blocks.upsample(engine_for(x), self, channels_last(x))
-
-
-class FusedDownsample(Downsample2D):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        x = hidden_states
-        if not _takes(self, x, args, kwargs):
-            return super().forward(x, *args, **kwargs)
-        return blocks.downsample(engine_for(x), self, channels_last(x))
 
 
 class OutputConv(nn.Conv2d):
@@ -89,14 +98,11 @@ class OutputConv(nn.Conv2d):
         )
 
 
-_FUSED = {
-    kind.__bases__[0]: kind
-    for kind in (FusedResnet, FusedAttention, FusedUpsample, FusedDownsample)
-}
+_FUSED = {kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample)}
 
 
 def fuse(model: Model) -> Model:
-    """Speed up a diffusers model's resnets, attention and resampling, in place, and return it.
+    """Speed up a diffusers model's resnets, attention and upsamplers, in place, and return it.
 
     The parameters and the state dict stay as they are, and nothing is cached.
     """
