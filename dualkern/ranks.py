@@ -1,22 +1,25 @@
 """The processes that torchrun started, or this one alone."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import distributed
 
 T = TypeVar("T")
 
+# Only torch may own a group: see _leave.
+_groups: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
 
 class Ranks(NamedTuple):
     rank: int = 0
     size: int = 1
-    hosts: Any = None  # a gloo group: talking over it never waits for a GPU
 
     @property
     def leads(self) -> bool:
@@ -32,7 +35,7 @@ class Ranks(NamedTuple):
         except Exception as error:
             outcome = error
         outcomes: list[Any] = [None] * self.size
-        distributed.all_gather_object(outcomes, outcome, self.hosts)
+        distributed.all_gather_object(outcomes, outcome, _hosts())
         for result in (outcome, *outcomes):
             if isinstance(result, Exception):
                 raise result
@@ -44,19 +47,24 @@ class Ranks(NamedTuple):
         return results[0]
 
     def highest(self, value: int) -> int:
-        shared = torch.tensor(value, device="cpu")
-        if self.size > 1:
-            distributed.all_reduce(shared, distributed.ReduceOp.MAX, self.hosts)
+        if self.size == 1:
+            return value
+        shared = torch.tensor(int(value), device="cpu")
+        distributed.all_reduce(shared, distributed.ReduceOp.MAX, _hosts())
         return int(shared)
+
+
+ALONE = Ranks()
 
 
 def join_ranks(device: torch.device) -> Ranks:
     if not distributed.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return Ranks()
+            return ALONE
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(distributed.destroy_process_group)
-    return _ranks_of(distributed.group.WORLD)
+        atexit.register(_leave)
+    _hosts()  # made now, while the ranks are together
+    return Ranks(distributed.get_rank(), distributed.get_world_size())
 
 
 def own_device(device: torch.device | str) -> torch.device:
@@ -69,8 +77,20 @@ def own_device(device: torch.device | str) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-@cache
-def _ranks_of(world: Any) -> Ranks:
-    # One rank may check a large data set, or finish its share of a job, long after the others.
-    hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
-    return Ranks(world.rank(), world.size(), hosts)
+def _hosts() -> Any:
+    """A gloo group: talking over it never waits for a GPU."""
+    if (group := _groups.get("hosts")) is None:
+        # One rank may check a large data set, or finish its share of a job, long after the others.
+        group = _groups["hosts"] = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+    return group
+
+
+def _leave() -> None:
+    """Ends gloo's threads, which happens only when the last reference to their group goes.
+
+    A thread needs the interpreter to free the tensors of its last exchange. If it asks once the
+    interpreter is shutting down, the process aborts.
+    """
+    gc.collect()  # a finished DistributedDataParallel holds its group in a cycle
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
