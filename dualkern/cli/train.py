@@ -1,52 +1,83 @@
 import argparse
-import signal
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from .device import add_device_options, chosen_device
 
 # Recipe holds the defaults; options that are left out do not reach it.
 _SETTINGS = {
-    "preset": (str, "the network (default: tiny)"),
-    "size": (int, "scale and crop to this square (default: the data's size)"),
-    "steps": (int, "(default: 10000)"),
-    "batch_size": (int, "(default: 64)"),
-    "learning_rate": (float, "Adam's, after the warm-up (default: 0.002)"),
-    "warmup": (int, "steps over which the learning rate rises (default: 100)"),
-    "ema_decay": (float, "(default: 0.999)"),
+    "preset": (str, "tiny (default), cifar10, faces64, imagenet128, or a diffusers config.json"),
     "prediction": (str, "dual (default), epsilon, sample, v_prediction or mean"),
-    "weighting": (str, "of timesteps: uniform (default), balanced, paper or min-snr"),
+    "size": (int, "scale and crop to this square (default: the images' size, or the network's)"),
+    "dropout": (float, "(default: the network's)"),
+    "init": (str, "start from this model's weights; an epsilon model becomes a dual one"),
+    "freeze_encoder": (bool, "with --init, train the decoder alone"),
+    "conditional": (bool, "learn classes, from sub-folders or the file's labels"),
+    "label_dropout": (float, "the share of labels hidden, for guidance (default: 0.1)"),
+    "flips": (bool, "mirror half of the images"),
+    "steps": (int, "in all, counting those already taken (tiny: 10000)"),
+    "batch_size": (int, "images a step, over all processes (tiny: 64)"),
+    "learning_rate": (float, "Adam's, after the warm-up (tiny: 0.002)"),
+    "warmup": (int, "steps over which the learning rate rises (tiny: 100)"),
+    "gradient_clip": (float, "the largest norm (default: 1.0)"),
+    "ema_decay": (float, "(tiny: 0.999)"),
+    "weighting": (str, "of timesteps: balanced (default), uniform, paper or min-snr"),
+    "precision": (str, "float32 (default), bfloat16 or float16"),
     "seed": (int, "(default: 0)"),
+    "accumulate": (int, "take each batch in this many turns, to need less memory"),
+    "compile": (bool, "run the network under torch.compile"),
+    "workers": (int, "processes that read a large set (default: 4 beside a GPU, else 0)"),
+    "log_every": (int, "steps to a line of metrics.jsonl (default: 50)"),
+    "save_every": (int, "steps to a save, which also comes every 15 minutes (tiny: 500)"),
+    "sample_every": (int, "steps to a grid of samples, or 0 for none (default: 1000)"),
+    "tensorboard": (bool, "also log to RUN/tensorboard"),
 }
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("train", help="train a dual-output model")
-    parser.add_argument("data", metavar="DATA", help="8-bit images in an IDX, .npy or .npz file")
-    parser.add_argument("--out", required=True, metavar="RUN", help="a new folder for the model")
+    parser = commands.add_parser(
+        "train",
+        help="train a dual-output model",
+        description="The same command continues a run, and a larger --steps extends it.",
+    )
+    parser.add_argument("data", metavar="DATA", help="a folder of images, or an IDX, .npy or .npz")
+    parser.add_argument("--out", required=True, type=Path, metavar="RUN", help="the run's folder")
     for name, (kind, text) in _SETTINGS.items():
+        how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
         flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=kind, default=argparse.SUPPRESS, help=text)
+        parser.add_argument(flag, default=argparse.SUPPRESS, help=text, **how)
     add_device_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
+    import shlex
+
     from tqdm import tqdm
 
+    from ..ranks import join_ranks
     from ..training import Recipe, train
-    from ..training.loop import LOG_EVERY
+    from ..training.heap import keep_freed_memory
 
     recipe = Recipe(**{name: value for name, value in vars(options).items() if name in _SETTINGS})
-    # Being told to stop saves the model, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_freed_memory()
     with (
         chosen_device(options) as device,
         closing(train(options.data, options.out, recipe, device)) as steps,
-        tqdm(total=recipe.steps, unit="step", disable=None, delay=1) as bar,
     ):
-        for progress in steps:
-            if progress.step % LOG_EVERY == 0:
-                bar.set_postfix(loss=float(progress.loss.total), refresh=False)
-            bar.update()
-    print(f"Trained {recipe.steps} steps. To see the result: dualkern sample {options.out}")
+        first, leads = next(steps, None), join_ranks(device).leads
+        if first is None:
+            outcome = f"{options.out} already has {recipe.steps} steps or more"
+        else:
+            shape = "×".join(map(str, first.model.shape or ()))
+            outcome = f"Trained steps {first.step} to {recipe.steps} on images of {shape}"
+            quiet = None if leads else True
+            with tqdm(
+                steps, shape, recipe.steps, initial=first.step, unit="step", disable=quiet
+            ) as bar:
+                for progress in bar:
+                    if progress.metrics:
+                        bar.set_postfix(loss=progress.metrics.get("total"), refresh=False)
+    if leads:
+        print(f"{outcome}. To see the result: dualkern sample {shlex.quote(str(options.out))}")

@@ -1,69 +1,117 @@
-"""Training images from IDX, .npy and .npz files."""
+"""Images in IDX, .npy and .npz files, which are mapped and never loaded whole."""
 
 import gzip
 import math
+import mmap
+import re
+import shutil
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
 
-_IDX_IMAGES = b"\0\0\x08\x03"  # unsigned bytes, three dimensions
+from .pictures import Size, channels_last, fit, to_levels, value_range
+
+_IDX_BYTES = b"\0\0\x08"
+# What the two arrays are called: by us, by np.savez, by Keras and by MedMNIST.
+_MEMBERS = {
+    "images": ("images", "arr_0", "x_train", "train_images"),
+    "labels": ("labels", "arr_1", "y_train", "train_labels"),
+}
 
 
-def read_images(path: Path, size: int | None = None) -> Tensor:
-    """Images as (N, C, H, W) uint8; with `size`, scaled on the short side and centre-cropped."""
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; expected an IDX, .npy or .npz file of images")
+class ArrayFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _naming(path, "images"):
+            array, self._mapping = _map(path, "images")
+            self._images = channels_last(array)
+            self._range = value_range(array)
+        self.size: Size | None = self._images.shape[1], self._images.shape[2]
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def read(self, indices: Sequence[int], size: Size) -> np.ndarray:
+        pictures = np.empty((len(indices), *size, self._images.shape[3]), np.uint8)
+        for place, index in enumerate(indices):
+            pictures[place] = fit(to_levels(self._images[index], self._range), size)
+        self._mapping.madvise(mmap.MADV_DONTNEED)  # or all that was ever read counts as ours
+        return pictures
+
+    def labels(self) -> tuple[list[str], np.ndarray]:
+        path = self.path.with_name(re.sub(r"images(.)idx3", r"labels\1idx1", self.path.name))
+        with _naming(path, "labels"):
+            if path == self.path and path.suffix.lower() != ".npz":
+                raise ValueError("use a .npz file with 'images' and 'labels', or an IDX pair")
+            labels, _ = _map(path, "labels")
+            if labels.shape not in ((len(self),), (len(self), 1)):
+                raise ValueError(f"expected {len(self)} labels; found shape {labels.shape}")
+        return named_classes(labels.ravel())
+
+
+def named_classes(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The distinct labels in order, and each label's place among them."""
+    distinct, places = np.unique(labels, return_inverse=True)
+    return distinct.astype(str).tolist(), places
+
+
+@contextmanager
+def _naming(path: Path, what: str) -> Iterator[None]:
+    faults = ValueError, EOFError, struct.error, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error
     try:
-        array = _read_numpy(path) if path.suffix.lower() in (".npy", ".npz") else _read_idx(path)
-        images = _channels_last(array)
-    except (ValueError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"cannot read images from {path}: {error}") from error
-    if size is not None and images.shape[1:3] != (size, size):
-        images = np.stack([_fit(image, size) for image in images])
-    return torch.tensor(images).permute(0, 3, 1, 2)
+        yield
+    except faults as error:
+        raise ValueError(f"cannot read {what} from {path}: {error}") from error
 
 
-def _read_numpy(path: Path) -> np.ndarray:
-    loaded = np.load(path, allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return loaded
-    with loaded:
-        if "images" not in loaded and len(loaded.files) != 1:
-            raise ValueError(f"expected one array, or one named 'images'; found {loaded.files}")
-        return loaded["images" if "images" in loaded else loaded.files[0]]
+def _map(path: Path, what: str) -> tuple[np.ndarray, mmap.mmap]:
+    with _unpacked(path, what) as file:
+        shape, by_columns, dtype = _header(file)
+        start, mapping = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if dtype.kind not in ("buif" if what == "images" else "buifSU"):
+        raise ValueError(f"expected an array of numbers; found {dtype}")
+    if (promised := math.prod(shape) * dtype.itemsize) != len(mapping) - start:
+        raise ValueError(f"the header promises {promised} bytes; found {len(mapping) - start}")
+    return np.ndarray(shape, dtype, mapping, start, order="F" if by_columns else "C"), mapping
 
 
-def _read_idx(path: Path) -> np.ndarray:
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        header = file.read(16)
-        if len(header) < 16 or not header.startswith(_IDX_IMAGES):
-            raise ValueError("expected an IDX file of 8-bit images, or a .npy or .npz file")
-        shape, pixels = struct.unpack(">3I", header[4:]), file.read()
-    if len(pixels) != math.prod(shape):
-        raise ValueError(f"the header promises {math.prod(shape)} bytes; found {len(pixels)}")
-    return np.frombuffer(pixels, np.uint8).reshape(shape)
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    start, npy = file.read(4), np.lib.format
+    if len(start) == 4 and start.startswith(_IDX_BYTES):
+        return struct.unpack(f">{start[3]}I", file.read(4 * start[3])), False, np.dtype(np.uint8)
+    if start != npy.MAGIC_PREFIX[:4]:
+        raise ValueError("expected a folder of images, or an IDX, .npy or .npz file")
+    file.seek(0)
+    first = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
 
 
-def _channels_last(array: np.ndarray) -> np.ndarray:
-    if array.dtype != np.uint8:
-        raise ValueError(f"expected uint8 pixels; found {array.dtype}")
-    images = array[..., None] if array.ndim == 3 else array
-    if images.ndim == 4 and images.shape[3] not in (1, 3):
-        images = images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
-        raise ValueError(
-            f"expected shape (N, H, W), (N, H, W, C) or (N, C, H, W) with N ≥ 1 and C = 1 or 3; "
-            f"found {array.shape}"
-        )
-    return images
+@contextmanager
+def _unpacked(path: Path, what: str) -> Iterator[IO[bytes]]:
+    suffix = path.suffix.lower()
+    if suffix not in (".npz", ".gz"):
+        with path.open("rb") as file:
+            yield file
+        return
+    packed: Any = _member(path, what) if suffix == ".npz" else gzip.open(path)  # noqa: SIM115
+    with packed, TemporaryFile() as copy:
+        shutil.copyfileobj(packed, copy)
+        copy.seek(0)
+        yield copy
 
 
-def _fit(image: np.ndarray, size: int) -> np.ndarray:
-    picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    return np.atleast_3d(np.asarray(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC)))
+def _member(path: Path, what: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        found = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        names = found if len(found) == 1 and what == "images" else _MEMBERS[what]
+        for name in names:
+            if name in found:
+                return archive.open(found[name])
+    raise ValueError(f"expected an array named '{what}'; found {list(found)}")

@@ -1,6 +1,6 @@
 """diffusers' UNet2DModel: presets, and its files. diffusers is imported only when needed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -72,25 +72,26 @@ def unet_config(source: str | PathLike[str]) -> dict[str, Any]:
 
 
 def build_unet(
-    source: str | PathLike[str],
+    source: str | PathLike[str] | Mapping[str, Any],
     in_channels: int,
     out_channels: int,
     size: int | Sequence[int] | None = None,
     classes: int = 0,
 ) -> Any:
-    """A new network from `unet_config(source)`, with an embedding for `classes` labels."""
-    config = unet_config(source) | {"in_channels": in_channels, "out_channels": out_channels}
+    """A new network from a config or its source, with an embedding for `classes` labels."""
+    config = dict(source) if isinstance(source, Mapping) else unet_config(source)
+    config |= {"in_channels": in_channels, "out_channels": out_channels}
     config |= {"num_class_embeds": classes or None, "class_embed_type": None}
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
         config["sample_size"] = height if height == width else (height, width)
     unet = unet_class()(**config)
     if shape := sample_shape(unet):
-        check_sides(unet, *shape[1:])
+        _check_sides(unet, *shape[1:])
     return unet
 
 
-def check_sides(unet: Any, height: int, width: int) -> None:
+def _check_sides(unet: Any, height: int, width: int) -> None:
     multiple = 2 ** (len(unet.config.block_out_channels) - 1)
     if height % multiple or width % multiple:
         raise ValueError(

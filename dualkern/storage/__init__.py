@@ -1,6 +1,6 @@
 """Files that appear whole or not at all, and folders that one job owns."""
 
-from .files import read_json, read_versioned, require_unused, staged, write_json
+from .files import read_json, read_versioned, require_unused, staged, staged_files, write_json
 from .jobs import locked, require_same
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     "require_same",
     "require_unused",
     "staged",
+    "staged_files",
     "write_json",
 ]

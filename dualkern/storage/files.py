@@ -19,15 +19,41 @@ def staged(path: Path, durable: bool = True) -> Iterator[Path]:
     `durable` waits for the disk first, so that a power cut cannot leave an empty file either.
     """
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(mkdtemp(prefix=DRAFT_PREFIX, dir=path.parent))
-    try:
+    with _scratch_in(path.parent) as scratch:
         draft = scratch / path.name
         yield draft
         if durable:
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
+            _flush(draft)
         draft.replace(path)
+
+
+@contextmanager
+def staged_files(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files replace those in `folder` if all goes well.
+
+    The deepest go first, so a manifest at the top never describes files that have not arrived.
+    """
+    with _scratch_in(folder) as scratch:
+        yield scratch
+        drafts = [path for path in scratch.rglob("*") if path.is_file()]
+        for draft in sorted(drafts, key=lambda path: -len(path.parts)):
+            path = folder / draft.relative_to(scratch)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _flush(draft)
+            draft.replace(path)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = Path(mkdtemp(prefix=DRAFT_PREFIX, dir=folder))
+    try:
+        yield scratch
     finally:
         shutil.rmtree(scratch)
 
@@ -59,7 +85,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    content = read_json(path)
+    return check_version(path, read_json(path), version)
+
+
+def check_version(path: Path, content: dict[str, Any], version: int) -> dict[str, Any]:
     if (found := content.get("format_version")) != version:
         raise ValueError(
             f"{path} has format version {found!r}, and this dualkern reads {version}; "

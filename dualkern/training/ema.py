@@ -1,23 +1,26 @@
 import copy
+from typing import Generic, TypeVar
 
 import torch
+from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..models import Denoiser
+Module = TypeVar("Module", bound=nn.Module)
 
 
-class Ema:
-    """A float32 running average of a model's weights."""
+class Ema(Generic[Module]):
+    """A float32 running average of a module's trainable weights."""
 
-    def __init__(self, model: Denoiser, decay: float, warm_up: bool = True) -> None:
-        self.model = copy.deepcopy(model).float().eval().requires_grad_(False)
-        self.decay, self.warm_up, self.updates = decay, warm_up, 0
-        self._averages, self._weights = list(self.model.parameters()), list(model.parameters())
+    def __init__(self, module: Module, decay: float, warm_up: bool = True) -> None:
+        self.module = copy.deepcopy(module).float().eval()
+        self.decay, self.warm_up = decay, warm_up
+        self._weights = [x for x in module.parameters() if x.requires_grad]
+        self._averages = [x for x in self.module.parameters() if x.requires_grad]
+        self.module.requires_grad_(False)
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, earlier_updates: int) -> None:
         # Without the warm-up, a short run would end on little but its initial weights.
-        limit = self.updates / (self.updates + 10) if self.warm_up else 1.0
+        limit = earlier_updates / (earlier_updates + 10) if self.warm_up else 1.0
         average = get_ema_multi_avg_fn(min(self.decay, limit))
         average(self._averages, [weight.float() for weight in self._weights], None)
-        self.updates += 1

@@ -1,103 +1,102 @@
-import json
+import atexit
 from collections.abc import Generator
-from dataclasses import asdict
+from contextlib import ExitStack, closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..data import read_images
-from ..models import Denoiser, save
-from ..models.files import replace_weights
-from ..models.unet import build_unet
-from ..schedule import Schedule
-from ..storage import require_unused
-from .batches import draw_batch
-from .ema import Ema
+from ..data import Images
+from ..models import Denoiser
+from ..ranks import Ranks, join_ranks, own_device
+from .batches import batches
+from .interrupts import Interrupts
 from .objective import Objective
 from .recipe import Recipe
-
-LOG_EVERY, SAVE_EVERY = 50, 500
+from .run import Run, check_run
+from .start import find_origin, new_model, open_images
+from .trainer import Trainer
 
 
 class Progress(NamedTuple):
     step: int
-    loss: Any  # tensors on the device: reading one waits for it
+    loss: Any  # a named tuple of tensors on the device: reading one waits for it
     model: Denoiser  # the running average
+    metrics: dict[str, float] | None  # the log's line, on the steps that have one
 
 
 def train(
-    data: str | PathLike[str],
+    data: Any,
     out: str | PathLike[str],
     recipe: Recipe | None = None,
     device: torch.device | str = "cpu",
 ) -> Generator[Progress, None, None]:
-    """Train a dual model into a new folder, yielding after each step.
+    """Begin or continue the run in `out`, yielding after each step. Under torchrun, on every rank.
 
-    The folder opens with `load` at any time. It is brought up to date every 500 steps, at the
-    end, and when the caller stops early.
+    `data` is a folder of images, an IDX, .npy or .npz file, or a torch Dataset. The run is saved
+    however the generator ends; Ctrl-C and SIGTERM then raise KeyboardInterrupt.
     """
-    recipe, run = recipe or Recipe(), Path(out)
-    require_unused(run, "choose another folder for this run")
-    images = read_images(Path(data), recipe.size).to(device)
-    model = _new_model(recipe, images)
-    ema = Ema(model, recipe.ema_decay)
-    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
-    objective = Objective(model, recipe.weighting).to(device)
-    save(ema.model, run, training={"data": Path(data).name, **asdict(recipe)})
+    recipe, device = recipe or Recipe(), own_device(device)
+    ranks = join_ranks(device)
+    images, run = _prepare(data, Path(out).expanduser().absolute(), recipe, device, ranks)
+    trainer = run.trainer
 
-    recent = []
-    try:
-        for step in range(1, recipe.steps + 1):
-            warmth = min(1.0, step / max(recipe.warmup, 1))
-            optimizer.param_groups[0]["lr"] = recipe.learning_rate * warmth
-            x0, noise, t = draw_batch(
-                images, recipe.batch_size, len(model.schedule), recipe.seed, step - 1
-            )
-            loss = objective(x0, noise, t)
-            loss.total.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.gradient_clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            ema.update()
+    with ExitStack() as stack:
+        atexit.register(stack.close)  # for a generator that its caller never closes
+        stack.callback(atexit.unregister, stack.close)
+        interrupts = stack.enter_context(Interrupts(alone=ranks.size == 1))
+        ranks.lead(lambda: stack.enter_context(run.writing()))
+        ranks.gather(lambda: None if ranks.leads else run.restore())
 
-            recent.append(torch.stack(loss).detach())
-            if step % LOG_EVERY == 0 or step == recipe.steps:
-                _log(run, step, loss._fields, torch.stack(recent).mean(0))
-                recent.clear()
-            if step % SAVE_EVERY == 0 or step == recipe.steps:
-                _save_if_finite(ema, run)
-            yield Progress(step, loss._make(term.detach() for term in loss), ema.model)
-    except (KeyboardInterrupt, GeneratorExit):
-        _save_if_finite(ema, run)
-        raise
-
-
-def _new_model(recipe: Recipe, images: Tensor) -> Denoiser:
-    from ..models.fused import fuse
-
-    channels, *size = images.shape[1:]
-    outputs = 2 * channels + 1 if recipe.prediction == "dual" else channels
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        unet = fuse(build_unet(recipe.preset, channels, outputs, size))
-    unet.to(images.device, memory_format=torch.channels_last)
-    return Denoiser(unet, Schedule.linear(), recipe.prediction, images.shape[1:], clip=1.0)
-
-
-def _log(run: Path, step: int, names: tuple[str, ...], means: Tensor) -> None:
-    if not means.isfinite().all():
-        raise FloatingPointError(
-            f"the loss was not finite by step {step}; {run} keeps the last good weights"
+        steps, timesteps = range(trainer.step, recipe.steps), len(trainer.objective.model.schedule)
+        feed = stack.enter_context(
+            closing(batches(images, recipe, timesteps, steps, device, ranks))
         )
-    line = {"step": step, **dict(zip(names, means.tolist(), strict=True))}
-    with (run / "metrics.jsonl").open("a") as file:
-        print(json.dumps(line), file=file)
+        for _ in steps:
+            with interrupts.allowed():
+                terms = trainer.differentiate(next(feed))
+            trainer.update(terms)
+
+            metrics = _log(run, ranks)
+            if ranks.leads and (trainer.step == recipe.steps or run.save_is_due()):
+                run.save()
+            if ranks.leads and recipe.sample_every and trainer.step % recipe.sample_every == 0:
+                with interrupts.allowed():
+                    run.draw_grid()
+            if ranks.highest(interrupts.received):
+                ranks.lead(run.save_if_sound)  # torchrun kills the rest once one has left
+                raise KeyboardInterrupt
+            loss = trainer.objective.terms(*terms)
+            with interrupts.allowed():
+                yield Progress(trainer.step, loss, trainer.ema.module.model, metrics)
 
 
-def _save_if_finite(ema: Ema, run: Path) -> None:
-    if not torch.nn.utils.get_total_norm(ema.model.parameters()).isfinite():
-        raise FloatingPointError(f"the weights are not finite; {run} keeps the last good ones")
-    replace_weights(ema.model, run, step=str(ema.updates))
+def _prepare(
+    data: Any, folder: Path, recipe: Recipe, device: torch.device, ranks: Ranks
+) -> tuple[Images, Run]:
+    """Checks what is quick to check first, and writes nothing."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"training needs a cpu or cuda device; got {device}")
+    if recipe.batch_size % ranks.size:
+        raise ValueError(f"batch_size must be a multiple of the {ranks.size} processes sharing it")
+    origin = find_origin(recipe)
+    ranks.lead(lambda: check_run(folder, recipe, origin.settings))
+    images = open_images(data, recipe, origin, ranks)
+    model = new_model(recipe, origin, images.shape, images.classes)
+    trainer = Trainer(Objective(model, recipe.weighting).to(device), recipe, ranks)
+    return images, Run(folder, trainer, origin.settings | {"data": images.description})
+
+
+def _log(run: Run, ranks: Ranks) -> dict[str, float] | None:
+    trainer, recipe = run.trainer, run.trainer.recipe
+    regular = trainer.step % recipe.log_every == 0
+    if not regular and trainer.step != recipe.steps:
+        return None
+    if trainer.has_diverged():
+        raise run.divergence()
+    metrics = trainer.metrics()
+    ranks.lead(lambda: run.log(metrics))
+    if regular:
+        trainer.sums.zero_()
+    return metrics

@@ -1,6 +1,6 @@
 """What training minimises: from a batch to its loss terms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,8 @@ class BaselineLoss(NamedTuple):
 class Objective(nn.Module):
     """Holds all that is trained. The loop optimises, averages and saves whatever is in here.
 
-    `forward` returns a named tuple of scalars: `total` is minimised, and all are logged.
-    It must not wait for the device, so that a CUDA graph can hold it.
+    `forward` returns a `terms`, a named tuple of scalars: the first is minimised, and all are
+    logged. It must not wait for the device, so that a CUDA graph can hold it.
     """
 
     weights: Tensor
@@ -32,6 +32,7 @@ class Objective(nn.Module):
     def __init__(self, model: Denoiser, weighting: str) -> None:
         super().__init__()
         self.model = model
+        self.terms: Any = Loss if model.prediction == "dual" else BaselineLoss
         weights = loss_weights(model.schedule, model.prediction, weighting)
         self.register_buffer("weights", weights.float(), persistent=False)
         if model.prediction != "dual":

@@ -43,8 +43,8 @@ def test_train_then_sample():
 
 def test_the_help_of_train_states_the_real_defaults():
     for name, default in asdict(dk.Recipe()).items():
-        if name in train._SETTINGS and default is not None:
-            assert str(default) in train._SETTINGS[name][1]
+        kind, text = train._SETTINGS[name]
+        assert default is None or kind is bool or str(default) in text
 
 
 def test_a_model_from_a_factory(tmp_path):
@@ -68,6 +68,7 @@ def test_a_model_from_a_factory(tmp_path):
         ("sample --device cpu --backend cuda", "not available"),
         ("train missing.npy --out run", "missing.npy"),
         ("train . --out run --batch-size 0", "batch_size must be"),
+        ("train . --out run", "holds no images"),
         ("bench ops --op nothing", "op must be one of"),
     ],
 )
