@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..schedule import Schedule
 from .denoiser import Denoiser
-from .unet import PRESETS, check_sides, unet_class
+from .unet import PRESETS, build_unet, sample_shape
 
 _LANDMARK = "temb.dense.0.weight"
 _RENAMED = {
@@ -51,11 +51,9 @@ def from_ddpm_state_dict(
         config = _config(weights, size)
     except KeyError as error:
         raise ValueError(f"the state dict lacks {error.args[0]}") from None
+    channels, outputs = config["in_channels"], config["out_channels"]
     with torch.random.fork_rng(devices=[]):
-        unet = unet_class()(**config)
-    size = config["sample_size"]
-    sides = (size, size) if isinstance(size, int) else size
-    check_sides(unet, *sides)
+        unet = build_unet(config, channels, outputs, config["sample_size"])
 
     wanted, found = unet.state_dict(), {}
     for name, weight in weights.items():
@@ -68,13 +66,12 @@ def from_ddpm_state_dict(
         raise ValueError(f"the state dict has nothing for {min(missing)}")
     unet.load_state_dict(found)
 
-    channels, outputs = config["in_channels"], config["out_channels"]
     prediction = prediction or ("dual" if outputs == 2 * channels + 1 else "epsilon")
     if outputs != (2 * channels + 1 if prediction == "dual" else channels):
         raise ValueError(f"{outputs} outputs for {channels} channels cannot be {prediction!r}")
     unet.to(memory_format=torch.channels_last)
     schedule = schedule or Schedule.linear()
-    return Denoiser(unet, schedule, prediction, (channels, *sides), clip=1.0).eval()
+    return Denoiser(unet, schedule, prediction, sample_shape(unet), clip=1.0).eval()
 
 
 def _one_network(stored: Mapping[str, Any], prefix: str | None) -> dict[str, Tensor]:
