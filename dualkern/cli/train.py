@@ -57,11 +57,10 @@ def run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from ..ranks import join_ranks
-    from ..training import Recipe, train
-    from ..training.heap import keep_freed_memory
+    from ..training import Recipe, train, tune_process
 
     recipe = Recipe(**{name: value for name, value in vars(options).items() if name in _SETTINGS})
-    keep_freed_memory()
+    tune_process()
     with (
         chosen_device(options) as device,
         closing(train(options.data, options.out, recipe, device)) as steps,
