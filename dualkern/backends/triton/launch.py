@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton import knobs  # a Triton too old to have them fails to import, and so counts as absent
 
 from ..call import Call, Launch
 from ..layout import SLOTS, Signature, layout_of, signature
 from .walk import add_up, walk
 
-INTERPRETED = triton.knobs.runtime.interpret
+INTERPRETED = knobs.runtime.interpret
 # Fixed, since autotuning would rerun kernels on the caller's buffers, and synchronise.
 BLOCK_ELEMENTS, MAX_BLOCK_CHANNELS = 1024, 64
 
