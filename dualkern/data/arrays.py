@@ -32,7 +32,7 @@ class ArrayFile:
         with _naming(path, "images"):
             array, self._mapping = _map(path, "images")
             self._images = channels_last(array)
-            self._range = value_range(array)
+            self._range = (0, 255) if array.dtype == np.uint8 else value_range(self._extremes())
         self.size: Size | None = self._images.shape[1], self._images.shape[2]
 
     def __len__(self) -> int:
@@ -42,8 +42,19 @@ class ArrayFile:
         pictures = np.empty((len(indices), *size, self._images.shape[3]), np.uint8)
         for place, index in enumerate(indices):
             pictures[place] = fit(to_levels(self._images[index], self._range), size)
-        self._mapping.madvise(mmap.MADV_DONTNEED)  # or all that was ever read counts as ours
+        self._release()
         return pictures
+
+    def _extremes(self) -> np.ndarray:
+        found = []
+        for chunk in np.array_split(self._images, min(len(self), self._images.nbytes >> 22) or 1):
+            found += [chunk.min(), chunk.max()]
+            self._release()
+        return np.array(found)
+
+    def _release(self) -> None:
+        """Or every page that was ever read counts as this process's memory."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def labels(self) -> tuple[list[str], np.ndarray]:
         path = self.path.with_name(re.sub(r"images(.)idx3", r"labels\1idx1", self.path.name))

@@ -1,17 +1,22 @@
 """One picture, however it was saved, as 8-bit pixels of the wanted size."""
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 Size = tuple[int, int]  # height, width
 Range = tuple[int, int]  # the values of black and of white
 
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _SLACK = 0.01  # of a range, for rounding in whatever made the values
 
 
 def upright_rgb(picture: Image.Image) -> np.ndarray:
     """(H, W, 3) bytes as a viewer shows them: turned by the EXIF tag, and on white."""
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()  # turns a TIFF, and drops its tag
+    # ImageOps.exif_transpose also writes the tags out again, which fails on many cameras' files.
+    if (turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        picture = picture.transpose(Image.Transpose[turn])
     if picture.mode == "F" or picture.mode.startswith("I"):  # Pillow would clip these at 255
         values = np.asarray(picture)
         grey = to_levels(values, value_range(values) if picture.mode == "F" else (0, 65535))

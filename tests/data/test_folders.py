@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dualkern.data import Images, read_images
 from dualkern.data import images as sets
@@ -41,6 +41,16 @@ def test_exif_rotation_puts_the_red_side_on_top(tmp_path, name):
     (found,) = pixels(tmp_path)
     assert found.shape == (32, 16, 3)
     assert found[:12, :, 0].min() > 240 and found[20:].max() < 15
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_even_beside_a_malformed_tag(tmp_path, orientation):
+    put(tmp_path / "sound/a.png", NOISE[:4], exif=turned(orientation))
+    wanted = ImageOps.exif_transpose(Image.open(tmp_path / "sound/a.png"))
+    # The orientation, and a resolution that is text where a fraction belongs.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, orientation) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    put(tmp_path / "odd/a.png", NOISE[:4], exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+    assert np.array_equal(pixels(tmp_path), [wanted] * 2)
 
 
 def test_transparency_is_put_on_white(tmp_path):

@@ -1,6 +1,7 @@
 """What the loop computes."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,12 @@ def test_a_seed_repeats_and_the_callers_generator_is_untouched():
     torch.rand(1)
     with torch.no_grad():
         assert first == finish("b", 3, **EVERYTHING) != finish("c", 3, seed=1, **EVERYTHING)
+
+
+def test_the_objective_compiles_into_the_same_curve(monkeypatch):
+    # Without Inductor, whose C++ takes a minute to build.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    assert finish("a", 2, compile=True) == pytest.approx(finish("b", 2), rel=1e-4)
 
 
 def test_uneven_turns_add_up_to_the_whole_batch():

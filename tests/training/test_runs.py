@@ -153,6 +153,15 @@ def test_a_run_has_one_writer_and_stopping_early_saves_the_average():
     assert len({path.stat().st_mode for path in Path("run").rglob("[!.]*.*")}) == 1
 
 
+def test_a_generator_that_is_never_closed_saves_when_python_exits(monkeypatch):
+    hooks = []
+    monkeypatch.setattr("atexit.register", hooks.append)
+    steps = steps_of("run", 100)
+    next(steps)
+    hooks[0]()
+    assert saved_step("run") == 1
+
+
 def test_a_slow_run_is_saved_by_the_clock(monkeypatch):
     monkeypatch.setattr(runs, "SAVE_SECONDS", 0)
     assert [saved_step("run") for _ in steps_of("run", 3)] == [1, 2, 3]
