@@ -18,6 +18,7 @@ from .recipe import Recipe
 from .seeds import Stream, seed_of
 
 Batch = dict[str, Tensor]  # the objective's arguments
+WORKER_GRACE_SECONDS = 10
 
 
 def batches(
@@ -36,7 +37,7 @@ def batches(
         sampler=steps,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_leave_quietly,
+        worker_init_fn=_outlast_a_stop,
         multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),  # or the loader would draw from the caller's
     )
@@ -83,6 +84,8 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng(seed_of(seed, Stream.ORDER, epoch)).permutation(count)
 
 
-def _leave_quietly(worker: int) -> None:
-    """A cluster signals every process. A worker that died of it would break into the last save."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _outlast_a_stop(worker: int) -> None:
+    """A cluster signals every process. Workers serve the last step first, and then end quietly."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: signal.alarm(WORKER_GRACE_SECONDS))
+    signal.signal(signal.SIGALRM, signal.default_int_handler)

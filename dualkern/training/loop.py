@@ -1,6 +1,6 @@
 import atexit
 from collections.abc import Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,9 +50,8 @@ def train(
         ranks.gather(lambda: None if ranks.leads else run.restore())
 
         steps, timesteps = range(trainer.step, recipe.steps), len(trainer.objective.model.schedule)
-        feed = stack.enter_context(
-            closing(batches(images, recipe, timesteps, steps, device, ranks))
-        )
+        feed = batches(images, recipe, timesteps, steps, device, ranks)
+        stack.callback(feed.close)
         for _ in steps:
             with interrupts.allowed():
                 terms = trainer.differentiate(next(feed))

@@ -1,6 +1,7 @@
 """Nothing is lost: continuing, signals, kills, full disks, divergence and ranks."""
 
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -41,7 +42,6 @@ finish("run", 20, save_every=7, **EVERYTHING)
 
 RANKS = """
 import atexit, os, signal
-from pathlib import Path
 
 @atexit.register  # runs last
 def no_thread_of_the_hosts_outlives_python():
@@ -131,6 +131,16 @@ def test_a_signal_saves_a_whole_step(monkeypatch, number, owner, name, kept):
         finish("run", 5)
     assert saved_step("run") == kept and signal.getsignal(number) == handler
     assert finish("run", 5) == finish("unbroken", 5)[kept:]
+
+
+def test_workers_that_are_told_to_stop_still_serve_batches(monkeypatch):
+    monkeypatch.setattr("dualkern.data.images.HELD_BYTES", 0)
+    steps, others = steps_of("run", 8, workers=1), set(multiprocessing.active_children())
+    next(steps)
+    (worker,) = set(multiprocessing.active_children()) - others
+    for number in (signal.SIGINT, signal.SIGTERM):
+        os.kill(worker.pid, number)
+    assert len(list(steps)) == 7 and worker.exitcode == 0
 
 
 def test_the_command_says_that_it_was_interrupted_and_continues(monkeypatch, capsys):
