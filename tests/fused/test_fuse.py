@@ -9,6 +9,7 @@ from diffusers import AutoencoderKL, UNet2DModel
 from torch import nn
 
 import dualkern as dk
+from dualkern.models.fused import blocks
 from tests.fused.networks import CONFIGS, PARTLY_FUSED, error, labels_for, shaken, text_unet, unet
 
 
@@ -65,8 +66,8 @@ def test_small_blocks_are_left_to_diffusers_beside_large_ones(monkeypatch):
 
 
 def test_an_autoencoder():
-    blocks = ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2
-    vae = shaken(AutoencoderKL(3, 3, *blocks, block_out_channels=(16, 32), norm_num_groups=8))
+    kinds = ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2
+    vae = shaken(AutoencoderKL(3, 3, *kinds, block_out_channels=(16, 32), norm_num_groups=8))
     assert_same(*twins(vae), inputs()[0])
 
 
@@ -116,8 +117,17 @@ def test_dropout_drops_in_training():
     assert not torch.equal(fused.train()(x, t).sample, fused(x, t).sample)
 
 
+@pytest.mark.parametrize("rate", [0.0001, 0.1, 0.75, 1.0])
+def test_dropout_keeps_its_rate_and_the_mean(rate):
+    torch.manual_seed(0)
+    out = blocks._drop(torch.ones(3, 33, 101, 101).to(memory_format=torch.channels_last), rate)
+    assert float((out == 0).float().mean()) == pytest.approx(rate, abs=2e-3)
+    assert float(out.mean()) == pytest.approx(float(rate < 1), abs=1e-2)
+
+
 def test_gradient_checkpointing():
-    plain, fused = twins(unet().train())
+    plain, fused = twins(unet("centered").train())
+    dk.fuse(plain)  # so that both drop the same values
     fused.enable_gradient_checkpointing()
     assert_same(plain, fused, *inputs())
 

@@ -13,7 +13,7 @@ from ...backends.norm import Norm
 from ...backends.reference import working_dtype
 from ...ops.conv import channels_last
 from ...ops.norm import modulate, normalize
-from .engines import CpuEngine, Engine
+from .engines import CpuEngine, Engine, runs_natively
 from .tape import Tape
 
 
@@ -60,7 +60,9 @@ def resnet(engine: Engine, block: Any, parts: Sequence[Tensor], terms: Tensor | 
         second = second._replace(gain=gain, bias=bias)
     finish = partial(engine.conv, residual=residual, scale=1 / block.output_scale_factor)
     if block.dropout.training and block.dropout.p:
-        return finish([block.dropout(normalize([hidden], second))], [filter_of(block.conv2)])
+        return finish(
+            [_drop(normalize([hidden], second), block.dropout.p)], [filter_of(block.conv2)]
+        )
     return finish([hidden], [filter_of(block.conv2)], second)
 
 
@@ -103,6 +105,17 @@ def _then(first: Filter, second: Filter) -> Filter:
     columns = channels_last(first.weight[None, :, :, None])
     weight = CpuEngine().conv([columns], [Filter(second.weight)])[0, :, :, 0]
     return Filter(weight, CpuEngine().conv([bias[None, :, None, None].clone()], [second]).flatten())
+
+
+def _drop(x: Tensor, rate: float) -> Tensor:
+    """Dropout from 16 random bits a value. On a CPU, drawing 64 takes most of torch's time."""
+    levels = 1 << 16
+    dropped = round(rate * levels)
+    if not (runs_natively(x) and 1 << 8 < dropped < levels - (1 << 8)):
+        return F.dropout(x, rate)
+    bits = x.new_empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None)
+    kept = bits.view(torch.int16).as_strided(x.shape, x.stride()).float().ge_(dropped - levels // 2)
+    return x * kept.mul_(levels / (levels - dropped))
 
 
 def _double(x: Tensor) -> Tensor:

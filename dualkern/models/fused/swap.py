@@ -15,9 +15,10 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from ...ops.conv import channels_last
+from ...ops.norm import normalize
 from . import blocks
 from .engines import engine_for, runs_natively
-from .ordinary import is_ordinary, stock_class
+from .ordinary import is_conv, is_layer, is_ordinary, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,7 +28,7 @@ Model = TypeVar("Model", bound=nn.Module)
 LEAST = {"pixels": 64, "cpu": 1 << 13, "cpu backward": 1 << 14, "cpu half": 1 << 16, "gpu": 1 << 22}
 
 
-def _pays(x: Tensor, margin: int = 1) -> bool:
+def _pays(x: Tensor, margin: float = 1) -> bool:
     if torch.compiler.is_compiling():
         return True
     if not x.is_cpu:
@@ -88,16 +89,42 @@ class FusedUpsample(Upsample2D):
         return blocks.upsample(engine_for(x), self, channels_last(x))
 
 
+class FusedNorm(nn.GroupNorm):
+    """For the norms between blocks, which get channels-last images."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 4 and input.numel() and _pays(input) and is_layer(self, nn.GroupNorm):
+            return normalize([input], blocks.norm_of(self, silu=False))
+        return super().forward(input)
+
+
+class InputConv(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input)
+
+
 class OutputConv(nn.Conv2d):
     """Fused blocks work channels-last, which must not show in a model that was not."""
 
     def forward(self, input: Tensor) -> Tensor:
-        out = super().forward(input)
-        return (
-            out.clone(memory_format=torch.contiguous_format) if self.weight.is_contiguous() else out
-        )
+        out = _convolve(self, input)
+        plain = self.weight.is_contiguous()
+        return out.clone(memory_format=torch.contiguous_format) if plain else out
 
 
+def _convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    large = x.ndim == 4 and x.numel() and _pays(x, min(1, x.shape[1] / layer.out_channels))
+    if large and runs_natively(x) and is_conv(layer):
+        return engine_for(x).conv([channels_last(x)], [blocks.filter_of(layer)])
+    return nn.Conv2d.forward(layer, x)
+
+
+_BETWEEN_BLOCKS: dict[str, type] = {
+    "conv_in": InputConv,
+    "conv_norm_out": FusedNorm,
+    "norm": FusedNorm,
+    "conv_out": OutputConv,
+}
 _FUSED = {kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample)}
 
 
@@ -131,8 +158,9 @@ def _swap(model: nn.Module) -> list[nn.Module]:
         m: _FUSED[type(m)] for m in model.modules() if type(m) in _FUSED
     }
     for name, module in model.named_modules() if kinds else ():
-        if name.rpartition(".")[2] == "conv_out" and type(module) is nn.Conv2d:
-            kinds[module] = OutputConv
+        kind = _BETWEEN_BLOCKS.get(name.rpartition(".")[2])
+        if kind is not None and kind.__bases__ == (type(module),):
+            kinds[module] = kind
     for module, kind in kinds.items():
         module.__class__ = kind
     return list(kinds)
