@@ -136,13 +136,16 @@ class Convolver {
       const int64_t left = (strip.column + i) * kSide, columns = shape_.out_width - left;
       const int64_t corner =
           (strip.sample * shape_.out_height + top) * line + left * pixel + outputs.channel;
-      const auto write_tile = [&](int64_t c, int64_t some, int64_t rows, int64_t columns) {
+      const auto write_tile = [&](int64_t c, int64_t some, int64_t rows,
+                                  int64_t columns) DK_ALWAYS {
         const float* from = sums(0, 0, strip.first - first + i) + c;
         const Vec offset = bias ? load_some(bias + outputs.first + c, some) : Vec{};
         transform<Tile>([&](int y, int x) { return load(from + (y * Tile::kIn + x) * plane); },
-                        [&](int y, int x, Vec value) {
+                        [&](int y, int x, Vec value) DK_ALWAYS {
                           if (y >= rows || x >= columns) return;
                           const int64_t at = corner + c + y * line + x * pixel;
+                          __builtin_prefetch(out + at + kSide * line, 1, 2);
+                          if (residual) __builtin_prefetch(residual + at + kSide * line, 0, 2);
                           value += offset;
                           if (residual) value += load_some(residual + at, some);
                           store_some(out + at, value * scale, some);

@@ -7,6 +7,7 @@
 #include "../cpu/vector.h"
 #include "layers.h"
 
+#define DK_ALWAYS __attribute__((always_inline))  // for a lambda that constants specialise
 #define DK_UNROLL _Pragma("GCC unroll 36")
 
 namespace dualkern::layers {

@@ -116,29 +116,34 @@ class Patches {
     if (table) table += strip.sample * kCoefficients * channels;
     const bool silu = source_.silu;
 
-    for (int64_t x = left; x < left + count; ++x, line += pitch) {
-      if (!inside || x < 0 || x >= width) {
-        for (int64_t c = 0; c < pitch; c += kLanes) write(line + c, Vec{});
-        continue;
-      }
-      if (channels < pitch) write(line + pitch - kLanes, Vec{});
-      int64_t at = 0;
-      for (const Part part : source_.parts) {
-        const float* from = part.data.as() + (row + (x >> up)) * part.channels;
-        const auto copy = [&](int64_t c, int64_t some) {
-          Vec value = load_some(from + c, some);
-          if (table) {
-            const auto of = [&](int i) { return load_some(table + i * channels + at + c, some); };
-            value = (value - of(kCenter)) * of(kSlope) + of(kOffset);
-            if (silu) value *= sigmoid(value);
-          }
-          store_some(line + at + c, value, some);
+    const int64_t begin = inside ? greater(0, -left) : count;
+    const int64_t end = inside ? greater(begin, lesser(count, width - left)) : count;
+    memset(line, 0, begin * pitch * sizeof(float));
+    memset(line + end * pitch, 0, (count - end) * pitch * sizeof(float));
+    if (channels < pitch)
+      for (int64_t x = begin; x < end; ++x) write(line + (x + 1) * pitch - kLanes, Vec{});
+
+    int64_t at = 0;
+    for (const Part part : source_.parts) {
+      const auto copy = [&](int64_t c, int64_t some) DK_ALWAYS {
+        const auto of = [&](int i) {
+          return table ? load_some(table + i * channels + at + c, some) : Vec{};
         };
-        int64_t c = 0;
-        for (; c + kLanes <= part.channels; c += kLanes) copy(c, kLanes);
-        if (c < part.channels) copy(c, part.channels - c);
-        at += part.channels;
-      }
+        const Vec center = of(kCenter), slope = of(kSlope), offset = of(kOffset);
+        const float* from = part.data.as() + row * part.channels + c;
+        for (int64_t x = begin; x < end; ++x) {
+          const float* pixel = from + ((left + x) >> up) * part.channels;
+          __builtin_prefetch(pixel + (width >> up) * part.channels, 0, 2);  // the next row
+          Vec value = load_some(pixel, some);
+          if (table) value = (value - center) * slope + offset;
+          if (silu) value *= sigmoid(value);
+          store_some(line + x * pitch + at + c, value, some);
+        }
+      };
+      int64_t c = 0;
+      for (; c + kLanes <= part.channels; c += kLanes) copy(c, kLanes);
+      if (c < part.channels) copy(c, part.channels - c);
+      at += part.channels;
     }
   }
 
