@@ -22,7 +22,9 @@ enum Slot {
   kNoise,
   kStepNoise,
   kMask,
-  kHistory,  // the previous step's estimate, replaced by this step's
+  kPending1,  // what earlier steps have set aside for this one, the next, and the one after
+  kPending2,
+  kPending3,
   kResult,   // x_prev; a backward kernel reads its gradient here
   kGradX0Head,
   kGradLinearHead,

@@ -15,9 +15,13 @@ SIGNAL, SPREAD, OVER_SIGNAL, OVER_SPREAD = range(4)
 COLUMNS = {"noising": 0, "dual": 4, "epsilon": 6, "sample": 8, "v_prediction": 10, "mean": 12}
 PREDICTIONS = tuple(COLUMNS)[1:]
 
+# In a solver's table a Row is followed by REACH × ESTIMATES shares: the weights of the clipped m,
+# x̂ and linear estimate in this step's result, and in each of the next three.
+REACH, ESTIMATES = 4, 3
+
 
 class Row(NamedTuple):
-    """x_prev = image·x_t + raw·m + clipped·clamp(m) + noise·z + history·(the last clamp(m))."""
+    """x_prev = image·x_t + raw·m + clipped·clamp(m) + noise·z."""
 
     signal: Tensor  # √ᾱ
     spread: Tensor  # √(1−ᾱ)
@@ -27,7 +31,6 @@ class Row(NamedTuple):
     raw: Tensor
     clipped: Tensor
     noise: Tensor
-    history: Tensor
 
 
 def level_table(alphas_cumprod: Tensor) -> Tensor:
@@ -63,4 +66,4 @@ def step_row(
     direction, zero = -image * now[SIGNAL], torch.zeros_like(image)
     raw, clipped = (direction, then[SIGNAL]) if keep else (zero, then[SIGNAL] + direction)
     pair = now[column], now[column + 1]
-    return Row(now[SIGNAL], now[SPREAD], *pair, image, raw, clipped, sigma, zero)
+    return Row(now[SIGNAL], now[SPREAD], *pair, image, raw, clipped, sigma)

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .coefficients import level_table
+from .coefficients import SIGNAL, level_table
 
-SPACINGS = ("trailing", "leading", "linspace", "quadratic", "logsnr")
+SPACINGS = ("trailing", "leading", "linspace", "quadratic", "logsnr", "tapered")
 MAX_BETA = 0.999
 
 
@@ -104,11 +104,28 @@ class Schedule:
                 wanted = finite[0] + fraction * (finite[-1] - finite[0])
                 rising = np.interp(wanted, finite, np.arange(len(finite)))
                 rising[-1] = total - 1
+            case "tapered":
+                rising = self._tapered(steps)
             case _:
                 raise ValueError(f"spacing must be one of {', '.join(SPACINGS)}; got {spacing!r}")
         # Timesteps that collide move up to free ones, or down where there is no room above.
         slack = np.maximum.accumulate(np.round(rising).astype(int) - i).clip(max=total - steps)
         return (slack + i)[::-1].tolist()
+
+    def _tapered(self, steps: int) -> np.ndarray:
+        """The noise levels that timesteps T·(i/(n + ½))² have on the standard linear schedule.
+
+        No step is spent at t = 0, and a few steps skip the start, where little happens.
+        """
+        ours, standard = (
+            -schedule.levels[1:, SIGNAL].clamp(min=1e-30).log().numpy()
+            for schedule in (self, Schedule.linear())
+        )
+        places = np.linspace(0, 1, len(standard))
+        start = min((steps / (steps + 0.5)) ** 2, float(np.interp(ours[-1], standard, places)))
+        wanted = np.interp(start * (np.arange(1, steps + 1) / steps) ** 2, places, standard)
+        usable = self.last_timestep("epsilon") + 1
+        return np.interp(wanted, ours[:usable], np.arange(usable))
 
     def levels_on(self, device: torch.device) -> Tensor:
         """The table that kernels read, copied to a device the first time that it is needed."""

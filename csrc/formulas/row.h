@@ -12,7 +12,13 @@ struct Row {
   float signal, spread;         // √ᾱ and √(1−ᾱ)
   float from_image, from_head;  // the linear head's estimate of x0
   float image, raw, clipped;    // weights of x_t, m and clamp(m) in the result
-  float noise, history;
+  float noise;
+};
+
+// What follows a Row in a solver's table: the weights of the clipped m, x̂ and linear estimate in
+// this step's result, and in each of the next three.
+struct Shares {
+  float weight[4][3];
 };
 
 DK_INLINE Row row_of(const Call& call, int64_t sample) {
@@ -20,7 +26,7 @@ DK_INLINE Row row_of(const Call& call, int64_t sample) {
 
   const int64_t t = at(call.t, sample), t_prev = at(call.t_prev, sample);
   if (t < 0 || t > call.last_timestep || t_prev < -1 || t_prev > t)
-    return {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN};
+    return {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN};
   const double* now = call.levels + (t + 1) * kLevelColumns;
   const double* next = call.levels + (t_prev + 1) * kLevelColumns;
 
@@ -39,15 +45,13 @@ DK_INLINE Row row_of(const Call& call, int64_t sample) {
           float(a),
           float(call.keep ? direction : 0.0),
           float(call.keep ? next[kSignal] : next[kSignal] + direction),
-          float(sigma),
-          0.0f};
+          float(sigma)};
 }
 
 // The slots to load for a sample: one whose weight is zero may hold anything.
 DK_INLINE unsigned slots_to_read(const Call& call, const Row& row) {
   unsigned slots = call.present;
   if (row.noise == 0.0f) slots &= ~kSet<kStepNoise>;
-  if (row.history == 0.0f) slots &= ~kSet<kHistory>;
   return slots;
 }
 

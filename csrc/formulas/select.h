@@ -12,6 +12,8 @@ void walk_step(const Call& call, bool backward, Where where) {
   const bool dual = has(call.present, kGate);
   if (backward)
     (dual ? Walk<StepBackward<true>>::run : Walk<StepBackward<false>>::run)(call, where);
+  else if (call.row)
+    (dual ? Walk<SolverStep<true>>::run : Walk<SolverStep<false>>::run)(call, where);
   else
     (dual ? Walk<Step<true>>::run : Walk<Step<false>>::run)(call, where);
 }

@@ -44,9 +44,9 @@ struct Step : Estimator<Dual> {
   using Base::Base, Base::row, Base::clip;
 
   static constexpr bool kPulls = false;
-  static constexpr unsigned kOptional = kSet<kStepNoise, kHistory>;
+  static constexpr unsigned kOptional = kSet<kStepNoise>;
   static constexpr unsigned kReads = Base::kInputs | kOptional;
-  static constexpr unsigned kWrites = kSet<kResult, kHistory>;
+  static constexpr unsigned kWrites = kSet<kResult>;
 
   template <class V>
   DK_INLINE void apply(V* value, unsigned read, Gate<V> gate, V&, V*) const {
@@ -58,9 +58,43 @@ struct Step : Estimator<Dual> {
       if (this->keeps_raw) result += row.raw * raw;
     }
     if (has(read, kStepNoise)) result += row.noise * value[kStepNoise];
-    if (has(read, kHistory)) result += row.history * value[kHistory];
     value[kResult] = result;
-    value[kHistory] = clipped;
+  }
+};
+
+// A solver's step. It keeps sums for the steps ahead, not past estimates: three images, not nine.
+template <bool Dual>
+struct SolverStep : Step<Dual> {
+  using Base = Step<Dual>;
+
+  static constexpr unsigned kPending = kSet<kPending1, kPending2, kPending3>;
+  static constexpr unsigned kOptional = Base::kOptional | kPending;
+  static constexpr unsigned kReads = Base::kReads | kPending, kWrites = Base::kWrites | kPending;
+
+  Shares shares;
+
+  SolverStep() = default;
+  DK_INLINE SolverStep(const Call& call, int64_t sample)
+      : Base(call, sample),
+        shares(*reinterpret_cast<const Shares*>(call.row + sizeof(Row) / sizeof(float))) {}
+
+  template <class V>
+  DK_INLINE void apply(V* value, unsigned read, Gate<V> gate, V& pull, V* sums) const {
+    const auto bounded = [&](V x) { return this->clips ? clamp(x, this->clip) : x; };
+    const V blend = bounded(this->estimate(value, gate));
+    const V x0_head = Dual ? bounded(value[kX0Head]) : V{};
+    const V linear = Dual ? bounded(this->linear_estimate(value)) : V{};
+    const auto share = [&](int ahead) {
+      const float* weight = shares.weight[ahead];
+      V sum = weight[0] * blend;
+      if constexpr (Dual) sum += weight[1] * x0_head + weight[2] * linear;
+      return ahead < 3 && has(read, kPending1 + ahead) ? sum + value[kPending1 + ahead] : sum;
+    };
+    Base::apply(value, read, gate, pull, sums);
+    value[kResult] += share(0);
+    value[kPending1] = share(1);
+    value[kPending2] = share(2);
+    value[kPending3] = share(3);
   }
 };
 

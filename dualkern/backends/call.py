@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 DIFFERENTIABLE = 6  # how many of the inputs, counted from the first, can take a gradient
+NO_PENDING = (None,) * 3
 
 
 class Inputs(NamedTuple):
@@ -58,7 +59,8 @@ class Call(NamedTuple):
     outputs: Sequence[Tensor | None]
     grads: Sequence[Tensor | None] = ()  # to write, for each differentiable input; backward only
     row: Tensor | None = None  # a solver's coefficients, in place of the schedule's
-    history: Tensor | None = None  # the last step's estimate, replaced by this one's
+    # What a solver's earlier steps set aside for this one and the next two; updated in place.
+    pending: Sequence[Tensor | None] | None = None
 
     @property
     def terms(self) -> Sequence[Tensor | None]:
@@ -68,7 +70,7 @@ class Call(NamedTuple):
     def arrays(self) -> tuple[Tensor | None, ...]:
         """The image-sized tensors, in the order of layout.SLOTS."""
         result = self.outputs[-1] if self.options.steps else None
-        return (*self.inputs[:7], self.history, result, *self.grads)
+        return (*self.inputs[:7], *(self.pending or NO_PENDING), result, *self.grads)
 
 
 # Runs a call. It returns True if it also vouches for the timesteps, which spares checking them.

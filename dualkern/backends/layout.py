@@ -10,7 +10,8 @@ from .call import Call
 # These mirror the enums in csrc/call.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 SLOTS = (
-    *("x0_head", "linear_head", "gate", "image", "noise", "step_noise", "mask", "history"),
+    *("x0_head", "linear_head", "gate", "image", "noise", "step_noise", "mask"),
+    *("pending_1", "pending_2", "pending_3"),
     *("result", "grad_x0_head", "grad_linear_head", "grad_gate", "grad_image", "grad_noise"),
     "grad_step_noise",
 )

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from .call import Call, Inputs, Launch, Options
+from .call import NO_PENDING, Call, Inputs, Launch, Options
 from .layout import Signature, layout_of, signature
 
 # Where each tensor stands in the list that `_addresses` makes.
 _T, _T_PREV, _WEIGHTS, _LEVELS = map(Inputs._fields.index, ("t", "t_prev", "weight_x", "levels"))
-_ROW, _HISTORY, _OUTPUTS = range(len(Inputs._fields), len(Inputs._fields) + 3)
+_ROW, *_PENDING, _OUTPUTS = range(len(Inputs._fields), len(Inputs._fields) + 5)
 
 
 def _addresses(call: Call) -> list[int]:
-    inputs, _, outputs, grads, row, history = call
-    return [0 if x is None else x.data_ptr() for x in (*inputs, row, history, *outputs, *grads)]
+    inputs, _, outputs, grads, row, pending = call
+    tensors = (*inputs, row, *(pending or NO_PENDING), *outputs, *grads)
+    return [0 if x is None else x.data_ptr() for x in tensors]
 
 
 class NativeBackend(ABC):
@@ -38,7 +39,7 @@ class NativeBackend(ABC):
         terms = [(_OUTPUTS + i, stride, 0.0) for i, stride in enumerate(others[3:])]
         result = _OUTPUTS + len(terms)
         grads = result + options.steps
-        place_of_array = [*range(7), _HISTORY, result, *range(grads, grads + 6)]
+        place_of_array = [*range(7), *_PENDING, result, *range(grads, grads + 6)]
         size, channels_inner, views = layout_of(signature)
         plan = self.extension.Plan(
             *(size, channels_inner),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..coefficients import Row, step_row
+from ..coefficients import ESTIMATES, Row, step_row
 from .call import Call, Inputs, Launch, Options
 
 
@@ -14,12 +14,12 @@ def prepare(call: Call) -> Launch:
 
 
 def _run(call: Call) -> None:
-    inputs, options, outputs, grads, row, history = call
-    targets = [x for x in grads or (*outputs, history) if x is not None]
+    inputs, options, outputs, grads, row, pending = call
+    targets = [x for x in grads or (*outputs, *(pending or ())) if x is not None]
     if grads:
         values = gradients(inputs, options, outputs, [grad is not None for grad in grads])
     elif row is not None:
-        values = _step(inputs, options, Row(*row), history)[: len(targets)]
+        values = _solver_step(inputs, options, row, pending or ())
     else:
         values = evaluate(inputs, options)
     for target, value in zip(targets, values, strict=True):
@@ -29,9 +29,7 @@ def _run(call: Call) -> None:
 def evaluate(inputs: Inputs, options: Options) -> list[Tensor]:
     """The loss's four terms, if it is one, then the step's result, if there is one."""
     row = _row(inputs, options)
-    values = (
-        _step(inputs, options, row)[:1] if inputs.noise is None else _loss(inputs, options, row)
-    )
+    values = [_step(inputs, options, row)] if inputs.noise is None else _loss(inputs, options, row)
     if options.steps:
         values[-1] = values[-1].to(inputs.image.dtype)
     return values
@@ -68,14 +66,14 @@ def _row(inputs: Inputs, options: Options) -> Row:
     return Row(*(x.to(working_dtype(image)).to(image.device).view(shape) for x in row))
 
 
-def _dual_heads(inputs: Inputs, options: Options) -> list[Tensor]:
+def dual_heads(inputs: Inputs, options: Options) -> list[Tensor]:
     dtype, channels = working_dtype(inputs.image), inputs.image.shape[options.channel_dim]
     if inputs.eps is None or inputs.gate is None:
         return list(inputs.out.to(dtype).split([channels, channels, 1], options.channel_dim))
     return [head.to(dtype) for head in (inputs.out, inputs.eps, inputs.gate)]
 
 
-def _open_gate(logit: Tensor, row: Row) -> tuple[Tensor, Tensor]:
+def open_gate(logit: Tensor, row: Row) -> tuple[Tensor, Tensor]:
     """r and 1 − r. Only the smaller comes from a sigmoid, whose gradient is poor near 1."""
     logit = torch.where(row.signal == 0, torch.inf, logit)
     negative = logit < 0
@@ -90,30 +88,47 @@ def _add(total: Tensor, weight: Tensor, values: Tensor | None) -> Tensor:
     return total + weight * torch.where(weight == 0, 0, values.to(total.dtype))
 
 
-def _step(
-    inputs: Inputs, options: Options, row: Row, history: Tensor | None = None
-) -> list[Tensor]:
-    """The next state, and the clipped estimate of x0."""
+def estimates(inputs: Inputs, options: Options, row: Row) -> list[Tensor]:
+    """m, and for a dual model also the two estimates that it blends."""
     x_t = inputs.image.to(working_dtype(inputs.image))
-    if options.dual:
-        x0_head, eps_head, logit = _dual_heads(inputs, options)
-        r, q = _open_gate(logit, row)
-        raw = r * x0_head + q * (row.from_image * x_t + row.from_head * eps_head)
-    else:
-        raw = row.from_image * x_t + row.from_head * inputs.out.to(x_t.dtype)
-    clipped = raw.clamp(-options.clip, options.clip) if options.clip else raw
-    result = _add(row.image * x_t + row.clipped * clipped, row.raw, raw if options.keep else None)
-    return [_add(_add(result, row.noise, inputs.step_noise), row.history, history), clipped]
+    if not options.dual:
+        return [row.from_image * x_t + row.from_head * inputs.out.to(x_t.dtype)]
+    x0_head, eps_head, logit = dual_heads(inputs, options)
+    r, q = open_gate(logit, row)
+    linear = row.from_image * x_t + row.from_head * eps_head
+    return [r * x0_head + q * linear, x0_head, linear]
+
+
+def _clipped(estimate: Tensor, options: Options) -> Tensor:
+    return estimate.clamp(-options.clip, options.clip) if options.clip else estimate
+
+
+def _step(inputs: Inputs, options: Options, row: Row) -> Tensor:
+    raw = estimates(inputs, options, row)[0]
+    result = row.image * inputs.image.to(raw.dtype) + row.clipped * _clipped(raw, options)
+    return _add(_add(result, row.raw, raw if options.keep else None), row.noise, inputs.step_noise)
+
+
+def _solver_step(
+    inputs: Inputs, options: Options, stored: Tensor, pending: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """The next state, then what is now set aside for each of the next steps."""
+    row, shares = Row(*stored[: len(Row._fields)]), stored[len(Row._fields) :].view(-1, ESTIMATES)
+    clipped = torch.stack([_clipped(x, options) for x in estimates(inputs, options, row)], -1)
+    held = [x for x in pending if x is not None]
+    sums = [(clipped * share[: clipped.shape[-1]]).sum(-1) for share in shares[: len(held) + 1]]
+    sums[:-1] = [new + old for new, old in zip(sums, held, strict=False)]
+    return [_step(inputs, options, row) + sums[0], *sums[1:]]
 
 
 def _loss(inputs: Inputs, options: Options, row: Row) -> list[Tensor]:
     assert inputs.noise is not None
-    x0_head, eps_head, logit = _dual_heads(inputs, options)
+    x0_head, eps_head, logit = dual_heads(inputs, options)
     x0, noise, mask = inputs.image.to(logit.dtype), inputs.noise.to(logit.dtype), inputs.mask
     x_error, eps_error = x0_head - x0, eps_head - noise
 
     def blend_error(logit: Tensor, x_error: Tensor, eps_error: Tensor) -> Tensor:
-        r, q = _open_gate(logit, row)
+        r, q = open_gate(logit, row)
         return r * x_error + q * (row.from_head * eps_error)
 
     def unmasked(x: Tensor) -> Tensor:

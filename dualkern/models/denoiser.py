@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..ops import Heads
 from ..ops.checks import check_clip, check_prediction, check_schedule
 from ..schedule import Schedule
+from .tables import Table
 
 
 class Denoiser(nn.Module):
@@ -42,6 +43,17 @@ class Denoiser(nn.Module):
         self.shape = None if shape is None else tuple(shape)
         self.clip, self.channel_dim = clip, channel_dim
         self.classes, self.null_class = tuple(classes), null_class
+        self.tables: dict[int, Table] = {}  # fitted solvers, by their number of steps
+
+    def around(self, net: Callable[..., Any], prediction: str) -> "Denoiser":
+        """Another network, with this one's schedule, shape, clip and classes, and no tables."""
+        return Denoiser(
+            *(net, self.schedule, prediction, self.shape),
+            clip=self.clip,
+            channel_dim=self.channel_dim,
+            classes=self.classes,
+            null_class=self.null_class,
+        )
 
     def first_weight(self) -> Tensor | None:
         """Stands for the network's device and dtype; None if it has no weights to be seen."""

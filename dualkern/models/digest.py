@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,5 +20,8 @@ def tensors_digest(tensors: Iterable[Tensor], context: Any = None) -> str:
 
 def model_digest(model: Denoiser) -> str:
     state = sorted(model.state_dict().items())
-    tensors = [model.schedule.alphas_cumprod, *(x for _, x in state if isinstance(x, Tensor))]
+    weights = (x for _, x in state if isinstance(x, Tensor))
+    # Half-precision weights are loaded as float32, and are still the same model.
+    widened = (x.float() if x.dtype in (torch.bfloat16, torch.float16) else x for x in weights)
+    tensors = chain([model.schedule.alphas_cumprod], widened)
     return tensors_digest(tensors, (model.prediction, model.shape))

@@ -6,8 +6,9 @@ from os import PathLike
 from pathlib import Path
 
 from .denoiser import Denoiser
-from .files import MANIFEST, read_model
+from .files import ADAPTER, MANIFEST, load_tables, read_model
 from .pipeline_folder import read_pipeline
+from .tables import TABLES, table_paths
 
 BUNDLED = Path(__file__).parent / "bundled"
 DEFAULT_MODEL = "fashion-mnist"
@@ -19,14 +20,43 @@ def load(source: str | PathLike[str] = DEFAULT_MODEL) -> Denoiser:
     The model is on the CPU, in eval mode. Only JSON and safetensors are read: no code runs.
     """
     folder = _locate(source)
-    return (read_model if (folder / MANIFEST).exists() else read_pipeline)(folder).eval()
+    if [entry.name for entry in folder.glob("[!.]*")] == [TABLES]:
+        raise ValueError(f"{folder} holds tables alone; name their model, and give it as --tables")
+    model = read_model(folder, load) if (folder / MANIFEST).exists() else read_pipeline(folder)
+    if table_paths(folder):
+        load_tables(model, folder)
+    return model.eval()
+
+
+def lasting_name(source: str | PathLike[str]) -> str:
+    """A name that `load` resolves alike from any working folder."""
+    path = Path(source).expanduser()
+    is_folder = path.is_dir() and not (isinstance(source, str) and source in _bundled_names())
+    return str(path.resolve() if is_folder else source)
+
+
+def _bundled_names() -> list[str]:
+    return sorted(folder.name for folder in BUNDLED.iterdir() if folder.is_dir())
+
+
+def is_factory(source: str) -> bool:
+    return source.rpartition(":")[0].endswith(".py")
+
+
+def names_a_model(source: str) -> bool:
+    """False for a file, or a folder without a model's files, such as one of images."""
+    path = Path(source).expanduser()
+    marks = MANIFEST, "model_index.json", "unet/config.json", "scheduler_config.json", TABLES
+    return (
+        source in _bundled_names() or not path.exists() or any((path / m).exists() for m in marks)
+    )
 
 
 def load_or_build(source: str) -> Denoiser:
     """As `load`, and for commands also `file.py:factory`, a function that returns a Denoiser."""
-    file, _, name = source.rpartition(":")
-    if not file.endswith(".py"):
+    if not is_factory(source):
         return load(source)
+    file, _, name = source.rpartition(":")
     factory = runpy.run_path(file).get(name)
     if not callable(factory):
         raise ValueError(f"{file} has no function named {name!r}")
@@ -36,7 +66,7 @@ def load_or_build(source: str) -> Denoiser:
 
 
 def _locate(source: str | PathLike[str]) -> Path:
-    bundled = sorted(folder.name for folder in BUNDLED.iterdir() if folder.is_dir())
+    bundled = _bundled_names()
     # A bundled name comes first, since a data set's folder may well share it.
     if isinstance(source, str) and source in bundled:
         return BUNDLED / source
@@ -49,7 +79,7 @@ def _locate(source: str | PathLike[str]) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "diffusion_pytorch_model.safetensors", "unet/*model.safetensors"]
+    wanted = ["*.json", "diffusion_pytorch_model.safetensors", "unet/*model.safetensors", ADAPTER]
     try:
         return Path(snapshot_download(source, allow_patterns=wanted))
     except OSError as error:

@@ -46,13 +46,7 @@ def guide(model: Denoiser, log_prob: Callable[..., Tensor], scale: float = 1.0) 
 
     `log_prob` gives a value for each sample, such as a classifier's log p(y | x_t).
     """
-    return Denoiser(
-        *(_Guided(model, log_prob, scale), model.schedule, "sample", model.shape),
-        clip=model.clip,
-        channel_dim=model.channel_dim,
-        classes=model.classes,
-        null_class=model.null_class,
-    )
+    return model.around(_Guided(model, log_prob, scale), "sample")
 
 
 class _Guided(nn.Module):

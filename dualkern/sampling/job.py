@@ -41,6 +41,7 @@ def sample_to(
 
     The same call continues an interrupted .npz file or folder. Under torchrun every rank makes it.
     """
+    sampler = sampler.for_guidance(guidance)
     model, ranks = sampler.model, join_ranks(sampler.device)
     check_count(num, "num")
     labelled = bool(model.classes) or label is not None or guidance != 1

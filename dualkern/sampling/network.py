@@ -88,7 +88,7 @@ class Network:
             return nullcontext()
         if not (fused.is_layer(model, Denoiser) and fused.can_fuse_whole(model.net)):
             return fused.fused_for_now(model)
-        if self._whole is None or self._whole.net.unet is not model.net:
+        if self._whole is None or self._whole.net.net is not model.net:
             self._whole = Denoiser(fused.FusedUnet(model.net, self._timesteps), model.schedule)
         self._whole.net.begin()
         self._active = self._whole

@@ -4,27 +4,23 @@ Everything that changes between steps or calls is copied into a buffer first, so
 can be replayed along any trajectory, in memory that does not depend on its length.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import backend_for, requested
+from ..backends import backend_for, reference, requested
 from ..backends.call import Call, Inputs, Options
-from ..coefficients import Row
+from ..coefficients import ESTIMATES, REACH, Row
 from ..models import Denoiser
 from ..ops import Heads
 from ..ops.checks import HeadTensors, Image, unpack
+from .conditioning import Conditioning
+from .noise import Generators, fill_normal
+from .plans import Plan
 
-Conditioning = Mapping[str, Any]
-
-
-class Settings(NamedTuple):
-    table: Tensor
-    timesteps: list[int]
-    clip: float
-    keep: bool
+_SHARES = len(Row._fields)  # where they begin in a row
 
 
 class Program:
@@ -32,28 +28,32 @@ class Program:
         self,
         model: Denoiser,
         network: Callable[..., Tensor | Heads],
-        settings: Settings,
-        like: Tensor,
+        plan: Plan,
+        x_T: Tensor,
         cond: Conditioning,
         uncond: Conditioning | None,
     ) -> None:
         self.model, self.network = model, network
+        like = x_T.to(reference.working_dtype(x_T))
         self.x, self.x_next = torch.zeros_like(like), torch.zeros_like(like)
         self.image = Image(self.x, "x_T", model.channel_dim)
         self.backend = backend_for(self.x, requested.get())
         self.options = Options(
             *(0, -1, 0, 0, model.prediction == "dual", self.image.channel_dim),
-            *(0.0, settings.clip, settings.keep),
+            *(0.0, plan.clip, plan.keep),
         )
 
-        rows = Row(*settings.table.unbind(1))
+        rows = Row(*plan.table.T[:_SHARES])
         self.adds_noise = (rows.noise != 0).tolist()
         self.noise = like.new_zeros(like.shape) if any(self.adds_noise) else None
-        self.history = torch.zeros_like(like) if rows.history.any() else None
-        self.table = (_guided_table(rows) if uncond is not None else settings.table[:, None]).to(
-            like
-        )
-        self.timesteps = torch.tensor(settings.timesteps, device=like.device)
+        shares = plan.table[:, _SHARES:].view(-1, REACH, ESTIMATES)
+        self.pending = [
+            torch.zeros_like(like) if shares[:, ahead:].any() else None for ahead in range(1, REACH)
+        ]
+        self.table = (plan.table[:, None] if uncond is None else _guided_table(plan.table)).to(like)
+        self.logits = None if plan.gates is None else like.new_tensor(plan.gates).logit()
+        self.logit = like.new_zeros(())
+        self.timesteps = torch.tensor(plan.timesteps, device=like.device)
         self.rows, self.t = self.table[0].clone(), self.timesteps[0].repeat(len(like))
 
         self.branches = [_buffers(c, like.device) for c in (cond, uncond) if c is not None]
@@ -65,58 +65,79 @@ class Program:
         self, x_T: Tensor, cond: Conditioning, uncond: Conditioning | None, guidance: float
     ) -> None:
         self.x.copy_(x_T)
+        for sums in self.pending:
+            if sums is not None:
+                sums.zero_()
         self.guidance.fill_(guidance)
         for buffers, given in zip(self.branches, (cond, uncond or {}), strict=False):
             for name, value in given.items():
                 if isinstance(value, Tensor):
                     buffers[name].copy_(value)
 
-    def advance(self, index: int) -> None:
-        self.rows.copy_(self.table[index])
-        self.t.copy_(self.timesteps[index])
+    def advance(self, index: int, generators: Generators) -> None:
+        self.load(index, generators)
         if self.graph is None:
             self.step()
         else:
             self.graph.replay()
+        self.settle(index)
+
+    def settle(self, index: int) -> None:
+        """A fitted table's last sum may leave the range that the other solvers end in."""
+        if self.options.clip and index == len(self.timesteps) - 1:
+            self.x.clamp_(-self.options.clip, self.options.clip)
+
+    def load(self, index: int, generators: Generators) -> None:
+        self.rows.copy_(self.table[index])
+        self.t.copy_(self.timesteps[index])
+        if self.logits is not None:
+            self.logit.copy_(self.logits[index])
+        if self.noise is not None and self.adds_noise[index]:
+            fill_normal(self.noise, generators)
 
     def step(self) -> None:
-        if self.estimates:
-            for branch, estimate in zip(self.branches, self.estimates, strict=True):
-                unclipped = self.options._replace(clip=0.0, keep=False)
-                self._apply(self.rows[1], self._predict(branch), unclipped, estimate)
-            conditional, unconditional = self.estimates
-            heads: HeadTensors = unconditional.lerp_(conditional, self.guidance), None, None
-            options = self.options._replace(dual=False)
-        else:
-            heads, options = self._predict(self.branches[0]), self.options
-        self._apply(self.rows[0], heads, options, self.x_next, self.noise, self.history)
+        self.combine(*self.predict())
+
+    def predict(self) -> tuple[Inputs, Options]:
+        if not self.estimates:
+            return self._inputs(self._heads(self.branches[0])), self.options
+        unclipped = self.options._replace(clip=0.0, keep=False)
+        for branch, estimate in zip(self.branches, self.estimates, strict=True):
+            inputs = self._inputs(self._heads(branch))._replace(step_noise=None)
+            self._launch(Call(inputs, unclipped, [estimate], row=self.rows[1]))
+        conditional, unconditional = self.estimates
+        guided = unconditional.lerp_(conditional, self.guidance)
+        return self._inputs((guided, None, None)), self.options._replace(dual=False)
+
+    def combine(self, inputs: Inputs, options: Options) -> None:
+        self._launch(Call(inputs, options, [self.x_next], row=self.rows[0], pending=self.pending))
         # Not written in place: a network may return a view of its input.
         self.x.copy_(self.x_next)
 
-    def _predict(self, branch: Conditioning) -> HeadTensors:
+    def _heads(self, branch: Conditioning) -> HeadTensors:
         out = self.network(self.x, self.t, **branch)
-        return self.image.heads(unpack(out), self.options.dual)
+        heads = self.image.heads(unpack(out), self.options.dual)
+        if self.logits is None:
+            return heads
+        x0, eps, gate = reference.dual_heads(self._inputs(heads), self.options)
+        return x0, eps, self.logit.expand_as(gate)
 
-    def _apply(
-        self,
-        row: Tensor,
-        heads: HeadTensors,
-        options: Options,
-        result: Tensor,
-        noise: Tensor | None = None,
-        history: Tensor | None = None,
-    ) -> None:
+    def _inputs(self, heads: HeadTensors) -> Inputs:
         # The row stands in for timesteps and a schedule, so `levels` is never read.
-        inputs = Inputs(*heads, self.x, None, noise, None, None, None, None, None, None, levels=row)
-        call = Call(inputs, options, [result], row=row, history=history)
+        return Inputs(
+            *heads, self.x, None, self.noise, None, None, None, None, None, None, levels=self.rows
+        )
+
+    def _launch(self, call: Call) -> None:
         self.backend(call)(call)
 
 
-def _guided_table(rows: Row) -> Tensor:
+def _guided_table(table: Tensor) -> Tensor:
     """Two rows a step: one that combines a ready estimate of x0, and one that only estimates."""
+    rows, shares = Row(*table.T[:_SHARES]), table.T[_SHARES:]
     zero, one = torch.zeros_like(rows.signal), torch.ones_like(rows.signal)
-    combine = rows._replace(from_image=zero, from_head=one)
-    estimate = rows._replace(image=zero, raw=zero, clipped=one, noise=zero, history=zero)
+    combine = *rows._replace(from_image=zero, from_head=one), *shares
+    estimate = *rows._replace(image=zero, raw=zero, clipped=one, noise=zero), *0 * shares
     return torch.stack([torch.stack(combine, 1), torch.stack(estimate, 1)], 1)
 
 

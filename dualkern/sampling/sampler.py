@@ -1,38 +1,45 @@
+import copy
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from itertools import pairwise
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from ..backends import reference, requested
 from ..models import Denoiser
-from ..ops.checks import Image, check_clip, check_eta, number
+from ..ops.checks import Image, number
 from ..schedule import check_count
 from . import capture
-from .guidance import with_labels
+from .conditioning import Conditioning, checked_branches, describe, rows_of
 from .network import Network
 from .noise import Generators, fill_normal, image_generators
-from .program import Conditioning, Program, Settings
-from .solvers import solver_table
+from .plans import Gate, Plan, Request, make_plan
+from .program import Program
+from .traces import Trace, mean_gates, trace
 
 
 class Sampler:
     """Draws samples from a model. On CUDA it compiles the network and replays a CUDA graph.
 
+    Without a `solver` it runs the model's table for this many steps, if there is one that was
+    fitted under the other settings, and otherwise a closed-form solver.
+
     `timesteps`, a falling list, replaces `steps` and `spacing`. `after_step(x, t)` sees the state
     at each timestep reached, −1 at the end, and may return another. `device` moves the model.
     `dtype` is the network's precision: the state stays float32. With `fuse`, diffusers' blocks run
-    on our kernels during a call; the model itself is left as it was.
+    on our kernels during a call; the model itself is left as it was. `gate` replaces a dual
+    model's own: "x", "eps", "mean", "switch:T", or x̂'s weight at each step.
     """
+
+    _plan: Plan
 
     def __init__(
         self,
         model: Denoiser,
         steps: int = 10,
-        solver: str = "ddim",
-        spacing: str = "trailing",
+        solver: str | None = None,
+        spacing: str | None = None,
         eta: float = 0.0,
         clip: float | Literal["model"] | None = "model",
         *,
@@ -44,31 +51,49 @@ class Sampler:
         compile: bool | None = None,
         graph: bool | Literal["auto"] = "auto",
         fuse: bool = True,
+        gate: Gate = "learned",
     ) -> None:
         if not isinstance(model, Denoiser):
             raise TypeError(f"model must be a dualkern.Denoiser; got {type(model).__name__}")
         if graph not in ("auto", True, False):
             raise ValueError(f"graph must be 'auto', True or False; got {graph!r}")
-        spaced = model.schedule.timesteps(steps, spacing) if timesteps is None else timesteps
-        self.timesteps = _checked_timesteps(spaced, model)
-        bound, keep = check_clip(model.clip if clip == "model" else clip, clip_mode)
-        table = solver_table(
-            solver, model.schedule, self.timesteps, model.prediction, check_eta(eta), keep
-        )
-        self.model, self.after_step = model, after_step
-        self._settings, self._graph = Settings(table, self.timesteps, bound, keep), graph
-        self.options = {  # what decides the samples, for a job to record
-            "steps": len(self.timesteps),
-            "spacing": spacing if timesteps is None else self.timesteps,
-            **{"solver": solver, "eta": eta, "clip": bound or None, "clip_mode": clip_mode},
-            "dtype": str(dtype or torch.float32).removeprefix("torch."),
-            "after_step": after_step is not None,
-        }
-        self._network = Network(model, self.timesteps, dtype, compile, fuse)
+        self.model, self.after_step, self._graph = model, after_step, graph
         self._device = torch.empty(0, device=device).device
+        self._network_options = dtype, compile, fuse
+        bound = model.clip if clip == "model" else clip
+        request = Request(steps, solver, spacing, eta, bound, clip_mode, timesteps, gate)
+        if solver == "tuned" and steps in model.tables:
+            request = request._replace(guidance=model.tables[steps].guidance)
+        self._adopt(request)
         if device is not None:
             model.to(device)
+        if gate == "mean":
+            self._plan = self._plan._replace(gates=mean_gates(model, self.trace, self.device))
+
+    def _adopt(self, request: Request) -> None:
+        self._request, self._plan = request, make_plan(self.model, request)
+        self.timesteps = self._plan.timesteps
+        self.options = {  # what decides the samples, for a job to record
+            **self._plan.options,
+            "dtype": str(self._network_options[0] or torch.float32).removeprefix("torch."),
+            "after_step": self.after_step is not None,
+        }
+        self._network = Network(self.model, self.timesteps, *self._network_options)
         self._cached: tuple[Hashable, Program] | None = None
+        self._sibling: Self | None = None
+
+    def for_guidance(self, guidance: float) -> Self:
+        """The sampler that serves calls at this scale. A table holds only for its own."""
+        request = self._request._replace(guidance=number(guidance, "guidance"))
+        if request.guidance == self._request.guidance or not self.model.tables:
+            return self
+        options = make_plan(self.model, request).options
+        if options == self._plan.options:
+            return self
+        if self._sibling is None or options != self._sibling._plan.options:
+            self._sibling = copy.copy(self)
+            self._sibling._adopt(request)
+        return self._sibling
 
     @property
     def device(self) -> torch.device:
@@ -84,13 +109,40 @@ class Sampler:
         generator: Generators = None,
     ) -> Tensor:
         """Denoise x_T. `generator` is one generator, or a list with one for each image."""
+        cond, uncond = self._checked(x_T, cond, uncond, guidance, generator)
+        solve = self.for_guidance(guidance)._solve
+        return solve(x_T, cond, uncond, guidance, generator, len(x_T), job=object())
+
+    def trace(
+        self,
+        x_T: Tensor,
+        cond: Conditioning | None = None,
+        uncond: Conditioning | None = None,
+        guidance: float = 1.0,
+        generator: Generators = None,
+    ) -> Trace:
+        """Every state, estimate and gate of a run. It uses no graph, and skips `after_step`."""
+        branches = self._checked(x_T, cond, uncond, guidance, generator)
+        sampler = self.for_guidance(guidance)
+        with sampler._network.running(x_T):
+            program = Program(self.model, sampler._network, sampler._plan, x_T, *branches)
+            program.begin(x_T, *branches, guidance)
+            return trace(program, generator)
+
+    def _checked(
+        self,
+        x_T: Tensor,
+        cond: Conditioning | None,
+        uncond: Conditioning | None,
+        guidance: float,
+        generator: Generators,
+    ) -> tuple[Conditioning, Conditioning | None]:
         Image(x_T, "x_T", self.model.channel_dim)
         if self.model.first_weight() is not None and x_T.device != self.device:
             raise ValueError(f"x_T must be on the model's device, {self.device}; got {x_T.device}")
         if isinstance(generator, Sequence) and len(generator) != len(x_T):
             raise ValueError(f"generator must list {len(x_T)} generators; got {len(generator)}")
-        cond, uncond = _checked_branches(self.model, len(x_T), cond, uncond, guidance)
-        return self._solve(x_T, cond, uncond, guidance, generator, len(x_T), job=object())
+        return checked_branches(self.model, len(x_T), cond, uncond, guidance)
 
     def sample(
         self,
@@ -135,12 +187,12 @@ class Sampler:
         check_count(seed, "seed", least=0)
         if self.model.shape is None:
             raise ValueError("the model has no shape: pass shape= to Denoiser, or call with an x_T")
-        cond, uncond = _checked_branches(self.model, num, cond, uncond, guidance)
+        cond, uncond = checked_branches(self.model, num, cond, uncond, guidance)
         device, weight = self.device, self.model.first_weight()
         dtype = torch.float32 if weight is None else reference.working_dtype(weight)
         # A short last batch is padded where another size would be compiled or captured anew.
         pads = self._network.compiles(device) or self._captures(device)
-        shape, job = self.model.shape, object()
+        shape, job, solve = self.model.shape, object(), self.for_guidance(guidance)._solve
 
         def batch(start: int) -> Tensor:
             indices = range(start, min(start + batch_size, num))
@@ -148,8 +200,8 @@ class Sampler:
             generators = image_generators(seed, indices, device)
             x_T = fill_normal(torch.zeros(size, *shape, dtype=dtype, device=device), generators)
             rows = torch.arange(start, start + size, device="cpu").clamp(max=num - 1)
-            branches = _rows_of(cond, rows, num), uncond and _rows_of(uncond, rows, num)
-            return self._solve(x_T, *branches, guidance, generators, len(indices), job)
+            branches = rows_of(cond, rows, num), uncond and rows_of(uncond, rows, num)
+            return solve(x_T, *branches, guidance, generators, len(indices), job)
 
         return batch
 
@@ -176,9 +228,7 @@ class Sampler:
             program.begin(x_T, cond, uncond, guidance)
             state = program.x[:count]
             for index, t_prev in enumerate([*self.timesteps[1:], -1]):
-                if program.noise is not None and program.adds_noise[index]:
-                    fill_normal(program.noise, generators)
-                program.advance(index)
+                program.advance(index, generators)
                 if self.after_step is not None:
                     shown = state.clone()  # the caller may keep it
                     edited = self.after_step(shown, t_prev)
@@ -190,13 +240,12 @@ class Sampler:
     ) -> Program:
         key = None
         if self._captures(x_T.device):
-            layouts = _describe({"x_T": x_T}), _describe(cond), _describe(uncond)
+            layouts = describe({"x_T": x_T}), describe(cond), describe(uncond)
             key = layouts, requested.get(), self._network.fingerprint(x_T.device, job)
             if self._cached is not None and self._cached[0] == key:
                 return self._cached[1]
         self._cached = None  # frees the old graph's memory before the new one needs it
-        like = x_T.to(reference.working_dtype(x_T))
-        program = Program(self.model, self._network, self._settings, like, cond, uncond)
+        program = Program(self.model, self._network, self._plan, x_T, cond, uncond)
         if key is not None:
             try:
                 program.graph = capture.capture(program.step, x_T.device)
@@ -210,59 +259,7 @@ class Sampler:
         return program
 
 
-def _checked_timesteps(timesteps: Sequence[int] | Tensor, model: Denoiser) -> list[int]:
-    values = timesteps.tolist() if isinstance(timesteps, Tensor) else list(timesteps)
-    for t in values:
-        check_count(t, "each of timesteps", least=0, most=len(model.schedule) - 1)
-    if not values or any(t <= t_prev for t, t_prev in pairwise(values)):
-        raise ValueError(f"timesteps must be a strictly falling list, not empty; got {values}")
-    if values[0] > model.schedule.last_timestep(model.prediction):
-        raise ValueError(
-            f"an epsilon model cannot start at t = {values[0]}, where the schedule has no signal; "
-            "use spacing='leading' or lower timesteps"
-        )
-    return [int(t) for t in values]
-
-
-def _checked_branches(
-    model: Denoiser,
-    num: int,
-    cond: Conditioning | None,
-    uncond: Conditioning | None,
-    guidance: float,
-) -> tuple[Conditioning, Conditioning | None]:
-    """The conditioning of each network call in a step; without guidance there is one call."""
-    for name, branch in (("cond", cond), ("uncond", uncond)):
-        if branch is not None and not isinstance(branch, Mapping):
-            raise TypeError(f"{name} must be a dict of tensors; got {type(branch).__name__}")
-    guided = number(guidance, "guidance") != 1
-    if guided and uncond is None and not model.classes:
-        raise ValueError(f"uncond is required with guidance={guidance}; it may be {{}}")
-    return with_labels(model, num, cond or {}, (uncond or {}) if guided else None)
-
-
 def _same_shape(edited: Tensor, state: Tensor) -> Tensor:
     if not isinstance(edited, Tensor) or edited.shape != state.shape:
         raise ValueError(f"after_step must return None or a tensor of shape {tuple(state.shape)}")
     return edited
-
-
-def _rows_of(cond: Conditioning, rows: Tensor, num: int) -> Conditioning:
-    chosen = dict(cond)
-    for name, value in cond.items():
-        if isinstance(value, Tensor) and value.ndim:
-            if len(value) not in (1, num):
-                raise ValueError(f"{name} must have 1 or {num} rows; got {len(value)}")
-            chosen[name] = value.expand(num, *value.shape[1:])[rows]
-    return chosen
-
-
-def _describe(cond: Conditioning | None) -> Hashable:
-    """What a graph has baked in. A value that might change unseen equals nothing."""
-
-    def describe(value: object) -> Hashable:
-        if isinstance(value, Tensor):
-            return value.shape, value.stride(), value.dtype, value.device
-        return value if isinstance(value, int | float | str | None) else object()
-
-    return None if cond is None else tuple((name, describe(x)) for name, x in cond.items())

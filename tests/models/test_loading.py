@@ -34,7 +34,7 @@ def test_a_diffusers_pipeline_gives_diffusers_images(tmp_path):
     generator = torch.Generator()
     wanted = pipeline(2, generator.manual_seed(0), num_inference_steps=5, output_type="np").images
     x_T = torch.randn(2, 3, 8, 8, generator=generator.manual_seed(0))
-    found = dk.Sampler(dk.load(tmp_path), 5, spacing="leading", clip_mode="keep")(x_T)
+    found = dk.Sampler(dk.load(tmp_path), 5, "ddim", "leading", clip_mode="keep")(x_T)
     assert abs((found / 2 + 0.5).permute(0, 2, 3, 1).numpy() - wanted).max() < 1e-3
 
 

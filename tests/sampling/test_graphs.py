@@ -48,7 +48,7 @@ def pair(where, net=None, **options):
     return dk.Sampler(model, graph=True, **options), dk.Sampler(model, graph=False, **options)
 
 
-@pytest.mark.parametrize("solver", ["ddim", "ddpm", "dpmpp-2m"])
+@pytest.mark.parametrize("solver", ["ddim", "ddpm", "dpmpp-2m", "unipc"])
 def test_one_capture_serves_every_batch_and_call(where, captures, solver):
     replayed, eager = pair(where, solver=solver)
     first = replayed.sample(10, batch_size=4)

@@ -78,7 +78,7 @@ def test_a_bfloat16_network_sees_exact_timesteps_and_the_state_stays_float32(how
             return out
 
     model = small_model(Watched()).to(torch.bfloat16 if how == "weights" else torch.float32)
-    assert dk.Sampler(model, 1, dtype=torch.bfloat16).sample(1).dtype == torch.float32
+    assert dk.Sampler(model, 1, "ddim", dtype=torch.bfloat16).sample(1).dtype == torch.float32
     assert seen == [(999, torch.int64, torch.bfloat16)]
 
 

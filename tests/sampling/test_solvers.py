@@ -1,6 +1,11 @@
 import pytest
 import torch
-from diffusers import DDIMScheduler, DDPMScheduler, DPMSolverMultistepScheduler
+from diffusers import (
+    DDIMScheduler,
+    DDPMScheduler,
+    DPMSolverMultistepScheduler,
+    UniPCMultistepScheduler,
+)
 
 import dualkern as dk
 from dualkern.schedule import SPACINGS
@@ -25,22 +30,26 @@ def states_of(model, x_T, generator=None, **options):
 @pytest.mark.parametrize(
     ("scheduler", "step_options", "ours"),
     [
-        (DDIMScheduler(), {}, {"clip": 1.0, "clip_mode": "keep"}),
+        (DDIMScheduler(), {}, {"solver": "ddim", "clip": 1.0, "clip_mode": "keep"}),
         (DDIMScheduler(), {"eta": 0.6, "use_clipped_model_output": True}, {"eta": 0.6, "clip": 1}),
         (DDPMScheduler(), {}, {"solver": "ddpm", "clip": 1.0}),
         (DDPMScheduler(variance_type="fixed_large"), {}, {"solver": "ddpm-large", "clip": 1.0}),
         (DPMSolverMultistepScheduler(), {}, {"solver": "dpmpp-2m"}),
+        (UniPCMultistepScheduler(), {}, {"solver": "unipc"}),
+        (UniPCMultistepScheduler(thresholding=True), {}, {"solver": "unipc", "clip": 1.0}),
     ],
-    ids=["ddim", "ddim-eta", "ddpm", "ddpm-large", "dpmpp-2m"],
+    ids=["ddim", "ddim-eta", "ddpm", "ddpm-large", "dpmpp-2m", "unipc", "unipc-clipped"],
 )
 def test_solvers_agree_with_diffusers(device, scheduler, step_options, ours, prediction):
     scheduler = type(scheduler).from_config(dict(scheduler.config), prediction_type=prediction)
     scheduler.set_timesteps(8)
     net, x_T = SmallNet(3).requires_grad_(False), random_images()[1]
     x, generator = x_T, torch.Generator().manual_seed(3)
+    if not isinstance(scheduler, UniPCMultistepScheduler):
+        step_options = step_options | {"generator": generator}
     for t in scheduler.timesteps:
         out = net(x, t.expand(2))
-        x = scheduler.step(out, t, x, generator=generator, **step_options).prev_sample
+        x = scheduler.step(out, t, x, **step_options).prev_sample
 
     model = dk.Denoiser(net.to(device), dk.Schedule(scheduler.alphas_cumprod), prediction)
     sampler = dk.Sampler(model, timesteps=scheduler.timesteps, **EAGER, **ours)
@@ -61,7 +70,7 @@ def test_dual_ddim_follows_the_paper(device, spacing, guidance):
         x = paper.ddim_step(estimate, x, t, t_prev, SCHEDULE, "sample", clip=4.0)
 
     model = dk.Denoiser(SmallNet().to(device), SCHEDULE)
-    sampler = dk.Sampler(model, 4, spacing=spacing, clip=4.0, **EAGER)
+    sampler = dk.Sampler(model, 4, "ddim", spacing, clip=4.0, **EAGER)
     close(sampler(x_T.to(device), {"label": label}, {}, guidance), x)
 
 
@@ -98,11 +107,11 @@ def test_a_long_step_has_its_own_variance(solver, sigma):
     assert (first.item(), last.item()) == pytest.approx((0.625 + sigma * z, 0.5))
 
 
-@pytest.mark.parametrize("solver", ["ddim", "ddpm", "ddpm-large", "dpmpp-2m"])
+@pytest.mark.parametrize("solver", ["ddim", "ddpm", "ddpm-large", "dpmpp-2m", "unipc"])
 @pytest.mark.parametrize("steps", [1, 2, 4])
 def test_a_schedule_that_ends_without_signal(solver, steps):
     schedule = dk.Schedule([0.9, 0.6, 0.3, 0.0])
-    sampler = dk.Sampler(dk.Denoiser(SmallNet(), schedule), steps, solver)
+    sampler = dk.Sampler(dk.Denoiser(SmallNet(), schedule), steps, solver, "trailing")
     assert sampler(random_images()[1]).isfinite().all()
     with pytest.raises(ValueError, match="no signal"):
-        dk.Sampler(dk.Denoiser(SmallNet(3), schedule, "epsilon"), steps, solver)
+        dk.Sampler(dk.Denoiser(SmallNet(3), schedule, "epsilon"), steps, solver, "trailing")

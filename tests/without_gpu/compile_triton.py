@@ -85,7 +85,7 @@ def main(capability):
     dk.q_sample(x, noise, t, schedule).sum().backward()
     dk.dual_loss(out, x.detach(), noise.detach(), 1, schedule).total.backward()
     model = dk.Denoiser(lambda x_t, t: out.detach(), schedule)
-    dk.Sampler(model, 2, "dpmpp-2m", clip=1.0)(x.detach())
+    dk.Sampler(model, 5, "unipc", clip=1.0)(x.detach())
 
     compile_norms()
 

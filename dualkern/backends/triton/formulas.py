@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 
 from .access import add_weighted, load, store
-from .row import CLIPPED, FROM_HEAD, FROM_IMAGE, HISTORY, IMAGE, NOISE, RAW, SIGNAL, SPREAD
+from .row import (
+    CLIPPED,
+    ESTIMATES,
+    FROM_HEAD,
+    FROM_IMAGE,
+    IMAGE,
+    NOISE,
+    RAW,
+    SHARES,
+    SIGNAL,
+    SPREAD,
+)
 
 
 @triton.jit
@@ -19,36 +30,60 @@ def open_gate(logit, row):
 
 @triton.jit
 def estimate(v, place, row, r, q):
-    """x_t, the estimate m, and how far x̂ is from the linear head's estimate."""
+    """x_t, the estimate m, and the two that it blends."""
     x_t = load(v.image, place)
-    raw = row[FROM_IMAGE] * x_t + row[FROM_HEAD] * load(v.linear_head, place)
-    gap = raw
+    linear = row[FROM_IMAGE] * x_t + row[FROM_HEAD] * load(v.linear_head, place)
+    raw, x0_head = linear, linear
     if v.gate is not None:
         x0_head = load(v.x0_head, place)
-        gap = x0_head - raw
-        raw = r * x0_head + q * raw
-    return x_t, raw, gap
+        raw = r * x0_head + q * linear
+    return x_t, raw, x0_head, linear
 
 
 @triton.jit
-def step(v, place, row, r, q, clip, KEEP: tl.constexpr):
-    x_t, raw, _ = estimate(v, place, row, r, q)
-    clipped = raw
+def bounded(x, clip):
     if clip is not None:
         # Comparisons are false for NaN, so it passes through.
-        clipped = tl.where(raw > clip, clip, tl.where(raw < -clip, -clip, raw))
+        x = tl.where(x > clip, clip, tl.where(x < -clip, -clip, x))
+    return x
+
+
+@triton.jit
+def share(v, place, solver_row, AHEAD: tl.constexpr, estimates, pending):
+    weights = solver_row + SHARES + AHEAD * ESTIMATES
+    total = tl.load(weights) * estimates[0]
+    if v.gate is not None:
+        total += tl.load(weights + 1) * estimates[1] + tl.load(weights + 2) * estimates[2]
+    if pending is not None:
+        total += load(pending, place)
+    return total
+
+
+@triton.jit
+def step(v, place, row, r, q, clip, solver_row, KEEP: tl.constexpr):
+    x_t, raw, x0_head, linear = estimate(v, place, row, r, q)
+    clipped = bounded(raw, clip)
     result = row[IMAGE] * x_t + row[CLIPPED] * clipped
     if KEEP:
         result += tl.where(row[RAW] != 0, row[RAW] * raw, 0.0)
     result = add_weighted(result, row[NOISE], v.step_noise, place)
-    store(v.result, place, add_weighted(result, row[HISTORY], v.history, place))
-    store(v.history, place, clipped)
+    if solver_row is not None:
+        estimates = clipped, bounded(x0_head, clip), bounded(linear, clip)
+        result += share(v, place, solver_row, 0, estimates, v.pending_1)
+        first = share(v, place, solver_row, 1, estimates, v.pending_2)
+        second = share(v, place, solver_row, 2, estimates, v.pending_3)
+        third = share(v, place, solver_row, 3, estimates, None)
+        tl.debug_barrier()  # another thread may load what this one is about to replace
+        store(v.pending_1, place, first)
+        store(v.pending_2, place, second)
+        store(v.pending_3, place, third)
+    store(v.result, place, result)
 
 
 @triton.jit
 def step_backward(v, place, row, r, q, clip):
     """Returns the gradient with respect to r."""
-    _, raw, gap = estimate(v, place, row, r, q)
+    _, raw, x0_head, linear = estimate(v, place, row, r, q)
     upstream = load(v.result, place)
     slope = row[CLIPPED]
     if clip is not None:
@@ -58,7 +93,7 @@ def step_backward(v, place, row, r, q, clip):
     store(v.grad_linear_head, place, row[FROM_HEAD] * (q * to_estimate))
     store(v.grad_image, place, row[IMAGE] * upstream + row[FROM_IMAGE] * (q * to_estimate))
     store(v.grad_step_noise, place, row[NOISE] * upstream)
-    return to_estimate * gap
+    return to_estimate * (x0_head - linear)
 
 
 @triton.jit

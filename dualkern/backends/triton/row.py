@@ -6,9 +6,10 @@ import triton.language as tl
 
 from ... import coefficients
 
-SIGNAL, SPREAD, FROM_IMAGE, FROM_HEAD, IMAGE, RAW, CLIPPED, NOISE, HISTORY = (
-    tl.constexpr(index) for index in range(len(coefficients.Row._fields))
+SIGNAL, SPREAD, FROM_IMAGE, FROM_HEAD, IMAGE, RAW, CLIPPED, NOISE, SHARES = (
+    tl.constexpr(index) for index in range(len(coefficients.Row._fields) + 1)
 )
+ESTIMATES = tl.constexpr(coefficients.ESTIMATES)
 OVER_SIGNAL = tl.constexpr(coefficients.OVER_SIGNAL)
 OVER_SPREAD = tl.constexpr(coefficients.OVER_SPREAD)
 LEVEL_COLUMNS = tl.constexpr(max(coefficients.COLUMNS.values()) + 2)
@@ -25,7 +26,6 @@ def stored_row(row):
         tl.load(row + RAW),
         tl.load(row + CLIPPED),
         tl.load(row + NOISE),
-        tl.load(row + HISTORY),
     )
 
 
@@ -59,5 +59,4 @@ def step_row(levels, t, t_prev, last, column, eta, NOISY: tl.constexpr, KEEP: tl
         (direction if KEEP else zero).to(tl.float32),
         (next_signal if KEEP else next_signal + direction).to(tl.float32),
         sigma.to(tl.float32),
-        zero.to(tl.float32),
     )

@@ -80,7 +80,7 @@ def walk(
             if BACKWARD:
                 pull += formulas.step_backward(v, place, row, r, q, clip)
             else:
-                formulas.step(v, place, row, r, q, clip, KEEP)
+                formulas.step(v, place, row, r, q, clip, solver_row, KEEP)
         elif BACKWARD:
             pull += formulas.loss_backward(v, place, row, r, q, slopes)
         else:

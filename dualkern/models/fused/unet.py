@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...ops.conv import channels_last
 from . import blocks
+from .adapter import Taps, Upgraded, last_upsampler
 from .engines import CopyingEngine, Engine, runs_natively
 from .ordinary import is_conv, is_layer, is_ordinary, is_untouched, stock_class
 from .tape import Tape
@@ -27,7 +28,12 @@ _UP = stock.UpBlock2D, stock.AttnUpBlock2D, stock.ResnetUpsampleBlock2D
 PIXELS_A_THREAD = 8192
 
 
-def can_fuse_whole(unet: Any) -> bool:
+def _trunk(net: Any) -> Any:
+    return net.unet if type(net) is Upgraded and is_untouched(net) else net
+
+
+def can_fuse_whole(net: Any) -> bool:
+    unet = _trunk(net)
     if type(unet) is not UNet2DModel or not all(map(is_untouched, unet.modules())):
         return False
     return (
@@ -43,7 +49,8 @@ def can_fuse_whole(unet: Any) -> bool:
     )
 
 
-def check_size(unet: Any, x: Tensor) -> None:
+def check_size(net: Any, x: Tensor) -> None:
+    unet = _trunk(net)
     if type(unet) is not UNet2DModel or not is_untouched(unet):
         return
     if x.ndim != 4 or x.shape[1] != unet.config.in_channels:
@@ -87,20 +94,28 @@ def _route(unet: Any) -> Iterator[tuple[Any, bool, bool]]:
 
 
 class FusedUnet(nn.Module):
-    """Stands in for a U-Net along one list of timesteps. Call `begin` before each trajectory."""
+    """Stands in for a U-Net along one list of timesteps. Call `begin` before each trajectory.
 
-    def __init__(self, unet: Any, timesteps: Sequence[int]) -> None:
+    An upgraded U-Net's adapter runs after each turn, while what it reads is still in the cache.
+    """
+
+    def __init__(self, net: Any, timesteps: Sequence[int]) -> None:
         super().__init__()
-        self.unet, self._timesteps = unet, list(timesteps)
+        self.net, self._timesteps = net, list(timesteps)
         self._terms = self._rows = torch.empty(0)
         self._buffers_for: tuple[torch.Size | None, list[Tensor]] = None, []
         self._engine = CopyingEngine()
-        self._tapes: dict[int, tuple[Tape, Tensor, Tensor, Tensor]] = {}
+        self._tapes: dict[int, tuple[Tape, Tensor, Tensor, Taps]] = {}
+
+    @property
+    def unet(self) -> Any:
+        return _trunk(self.net)
 
     def begin(self) -> None:
         """Reads the network as it is now, so that nothing derived from it outlives a trajectory."""
         unet = self.unet
         self._route = list(_route(unet))
+        self._tapped = [] if unet is self.net else [last_upsampler(unet)]  # not a submodule
         self._resnets = [block for block, _, _ in self._route if isinstance(block, ResnetBlock2D)]
         self._widths = [block.time_emb_proj.out_features for block in self._resnets]
         self._centers = unet.config.center_input_sample
@@ -121,6 +136,16 @@ class FusedUnet(nn.Module):
             self._rows[t] = torch.arange(len(t), device=t.device)
 
     def forward(self, x: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
+        def finish(x: Tensor, t: Tensor, taps: Taps) -> Tensor:
+            return self.net.heads(x, t, taps) if self._tapped else taps.out.clone()
+
+        results = [finish(*turn) for turn in self.turns(x, t, class_labels)]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def turns(
+        self, x: Tensor, t: Tensor, class_labels: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor, Taps]]:
+        """Parts of the batch, each with taps that are valid until the next part is asked for."""
         if (class_labels is None) != (self.unet.class_embedding is None):
             raise ValueError(
                 f"this U-Net {'needs' if class_labels is None else 'takes no'} class_labels"
@@ -130,24 +155,22 @@ class FusedUnet(nn.Module):
             if class_labels is None
             else self._time_terms(t, class_labels)
         )
-        x = 2 * x - 1 if self._centers else x
+        image = 2 * x - 1 if self._centers else x
         if not (self._native and runs_natively(x)):
-            return self._run(self._engine, channels_last(x), terms)
+            yield x, t, self._run(self._engine, channels_last(image), terms)
+            return
         if self._buffers_for[0] != x.shape:
             self._buffers_for, self._tapes = (x.shape, []), {}
         turns = math.ceil(x[:, 0].numel() / (PIXELS_A_THREAD * torch.get_num_threads()))
         size = math.ceil(len(x) / turns)
-        out = x.new_empty(len(x), *x.shape[2:], self.unet.conv_out.out_channels).movedim(-1, 1)
-        for some, their_terms, to in zip(
-            x.split(size), terms.split(size), out.split(size), strict=True
-        ):
-            to.copy_(self._replay(some, their_terms))
-        return out
+        for start in range(0, len(x), size):
+            part = slice(start, start + size)
+            yield x[part], t[part], self._replay(image[part], terms[part])
 
     def workspace_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers_for[1])
 
-    def _replay(self, x: Tensor, terms: Tensor) -> Tensor:
+    def _replay(self, x: Tensor, terms: Tensor) -> Taps:
         if len(x) not in self._tapes:
             tape = Tape(self._buffers_for[1])
             image, terms = tape.new(x.shape, x).copy_(x), terms.clone()
@@ -168,11 +191,13 @@ class FusedUnet(nn.Module):
         terms: Any = [blocks.time_terms(block, embedding) for block in self._resnets]
         return torch.cat(terms, 1)
 
-    def _run(self, engine: Engine, x: Tensor, terms: Tensor) -> Tensor:
+    def _run(self, engine: Engine, x: Tensor, terms: Tensor) -> Taps:
         unet, each_terms = self.unet, list(terms.split(self._widths, 1))
         x = engine.conv([x], [blocks.filter_of(unet.conv_in)])
-        skips = [x]
+        skips, coarse = [x], None
         for block, takes_skip, gives_skip in self._route:
+            if block in self._tapped:
+                coarse = x
             if isinstance(block, ResnetBlock2D):
                 x = blocks.resnet(
                     engine, block, [x, skips.pop()] if takes_skip else [x], each_terms.pop(0)
@@ -181,9 +206,9 @@ class FusedUnet(nn.Module):
                 x = _OTHER_BLOCKS[stock_class(block)](engine, block, x)
             if gives_skip:
                 skips.append(x)
-        return engine.conv(
-            [x], [blocks.filter_of(unet.conv_out)], blocks.norm_of(unet.conv_norm_out)
-        )
+        norm = blocks.norm_of(unet.conv_norm_out)
+        out = engine.conv([x], [blocks.filter_of(unet.conv_out)], norm)
+        return Taps(out, x, x if coarse is None else coarse)
 
 
 _OTHER_BLOCKS: dict[type, Any] = {

@@ -1,0 +1,119 @@
+"""A small head that gives a frozen ε or v U-Net the two outputs that it lacks: x̂ and the gate."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...backends.layers import Filter
+from ...backends.norm import Norm
+from ...backends.reference import working_dtype
+from ...coefficients import SIGNAL, SPREAD
+from ...ops.conv import channels_last
+from ...ops.norm import normalize
+from ...schedule import Schedule
+from .blocks import filter_of, norm_of
+from .engines import engine_for
+
+WIDTH, TIME_BUMPS, EPS = 32, 16, 1e-5
+
+
+class Taps(NamedTuple):
+    """What a U-Net's forward leaves for the adapter."""
+
+    out: Tensor
+    fine: Tensor  # the last block's output
+    coarse: Tensor  # the last upsampler's input
+
+
+def last_upsampler(unet: Any) -> Any:
+    upsamplers = [
+        block for level in unet.up_blocks for block in getattr(level, "upsamplers", None) or ()
+    ]
+    if not upsamplers:
+        raise ValueError("only a U-Net that has an upsampler can be upgraded; this one has none")
+    return upsamplers[-1]
+
+
+class Adapter(nn.Module):
+    def __init__(self, fine: int, coarse: int, channels: int) -> None:
+        super().__init__()
+        self.from_fine = nn.Conv2d(fine, WIDTH, 1)
+        self.from_coarse = nn.Conv2d(coarse, WIDTH, 1, bias=False)
+        self.middle = nn.Conv2d(WIDTH, WIDTH, 3, padding=1)
+        self.last = nn.Conv2d(WIDTH, channels + 1, 3, padding=1)
+        # Gains and biases of the two norms, and a bias of the result.
+        self._term_sizes = [WIDTH] * 4 + [channels + 1]
+        self.terms = nn.Parameter(torch.zeros(TIME_BUMPS, sum(self._term_sizes)))
+        nn.init.zeros_(self.last.weight)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, fine: Tensor, coarse: Tensor, time: Tensor) -> Tensor:
+        """`time` runs from 0 to 1. Returns x̂'s own part, then the gate's logit."""
+        # Steps crowd near t = 0, so the bumps do too.
+        offsets = time.sqrt()[:, None] * (TIME_BUMPS - 1) - torch.arange(
+            TIME_BUMPS, device=time.device
+        )
+        terms = ((-offsets.square() / 2).exp()[:, :, None] * self.terms).sum(1)
+        *modulation, shift = terms.split(self._term_sizes, 1)
+        first, second = (
+            Norm(None, 1 + gain, bias, 1, EPS, True)
+            for gain, bias in (modulation[:2], modulation[2:])
+        )
+        engine = engine_for(fine)
+        coarse = engine.conv([coarse], [Filter(self.from_coarse.weight)])
+        enlarged = channels_last(F.interpolate(coarse, scale_factor=2.0))
+        hidden = engine.conv([fine], [filter_of(self.from_fine)], residual=enlarged)
+        hidden = engine.conv([hidden], [filter_of(self.middle)], first, residual=hidden)
+        return engine.conv([hidden], [filter_of(self.last)], second) + shift[:, :, None, None]
+
+
+class Upgraded(nn.Module):
+    """A U-Net and its adapter. `prediction` is the U-Net's own."""
+
+    def __init__(self, unet: Any, schedule: Schedule, prediction: str) -> None:
+        super().__init__()
+        self.unet, self.schedule, self.prediction = unet, schedule, prediction
+        self.base: dict[str, Any] | None = None  # the U-Net's source and digest, if it has a home
+        self.record: dict[str, Any] | None = None  # how the adapter was fitted
+        self.adapter = Adapter(
+            unet.conv_out.in_channels, last_upsampler(unet).out_channels, unet.config.in_channels
+        )
+
+    def forward(self, x_t: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
+        return self.heads(x_t, t, self.tap(x_t, t, class_labels))
+
+    def tap(self, x_t: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Taps:
+        """Through diffusers' own forward. FusedUnet has a faster way."""
+        seen: list[Tensor] = []
+
+        def keep(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            seen.append(inputs[0])
+
+        with (
+            last_upsampler(self.unet).register_forward_pre_hook(keep),
+            self.unet.conv_norm_out.register_forward_pre_hook(keep),
+        ):
+            out = self.unet(x_t, t, class_labels).sample
+        return Taps(out, channels_last(seen[1]), channels_last(seen[0]))
+
+    def heads(self, x_t: Tensor, t: Tensor, taps: Taps) -> Tensor:
+        return self.heads_from_normalized(x_t, t, self.normalized(taps))
+
+    def normalized(self, taps: Taps) -> Taps:
+        fine = normalize([taps.fine], norm_of(self.unet.conv_norm_out))
+        plain = Norm(None, None, None, self.unet.conv_norm_out.num_groups, EPS, False)
+        return Taps(taps.out, fine, normalize([taps.coarse], plain))
+
+    def heads_from_normalized(self, x_t: Tensor, t: Tensor, taps: Taps) -> Tensor:
+        """x̂ = ᾱ·(the U-Net's estimate of x0) + √(1−ᾱ)·(the adapter's part).
+
+        So the adapter need not learn what the U-Net knows at low noise, and nothing divides by √ᾱ.
+        """
+        levels = self.schedule.levels_on(x_t.device)[t + 1].to(working_dtype(x_t))
+        signal, spread = (levels[:, column].view(-1, 1, 1, 1) for column in (SIGNAL, SPREAD))
+        eps = taps.out if self.prediction == "epsilon" else spread * x_t + signal * taps.out
+        added = self.adapter(taps.fine, taps.coarse, t / len(self.schedule))
+        x0 = signal * (x_t - spread * eps) + spread * added[:, :-1]
+        return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:])], 1)
