@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backends import use_backend
-    from .models import Denoiser, load, save
+    from .evaluation import Extractor, evaluate, inspect
+    from .fitting import tune, upgrade
+    from .models import Denoiser, load, load_tables, save
     from .models.fused import fuse
     from .ops import (
         Heads,
@@ -18,12 +20,13 @@ if TYPE_CHECKING:
         group_norm_silu,
         q_sample,
     )
-    from .sampling import Sampler
+    from .sampling import Sampler, guide, sample_to
     from .schedule import Schedule
     from .training import Recipe, train
 
 __all__ = [
     "Denoiser",
+    "Extractor",
     "Heads",
     "Loss",
     "Recipe",
@@ -34,24 +37,30 @@ __all__ = [
     "dual_step",
     "dual_step_loss",
     "dual_x0",
+    "evaluate",
     "fuse",
     "group_norm_silu",
+    "guide",
+    "inspect",
     "load",
+    "load_tables",
     "q_sample",
+    "sample_to",
     "save",
     "train",
+    "tune",
+    "upgrade",
     "use_backend",
 ]
 
 _OUTSIDE_OPS = {
-    "Denoiser": "models",
-    "Recipe": "training",
-    "Sampler": "sampling",
+    **dict.fromkeys(("Denoiser", "load", "load_tables", "save"), "models"),
+    **dict.fromkeys(("Sampler", "guide", "sample_to"), "sampling"),
+    **dict.fromkeys(("Extractor", "evaluate", "inspect"), "evaluation"),
+    **dict.fromkeys(("Recipe", "train"), "training"),
+    **dict.fromkeys(("tune", "upgrade"), "fitting"),
     "Schedule": "schedule",
     "fuse": "models.fused",
-    "load": "models",
-    "save": "models",
-    "train": "training",
     "use_backend": "backends",
 }
 

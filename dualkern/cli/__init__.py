@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, doctor, sample, train
+from . import bench, doctor, eval, inspect, sample, train, tune, upgrade
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -12,7 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="dualkern", description="Fused kernels for dual-output diffusion."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (sample, train, bench, doctor):
+    for command in (sample, train, upgrade, tune, eval, inspect, bench, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

@@ -1,0 +1,117 @@
+"""The networks whose features scores are taken on."""
+
+import io
+import pickle
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models.digest import tensors_digest
+from ..schedule import check_count
+
+FID_SIZE, DINOV2_SIZE = 299, 224
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+
+
+class Extractor:
+    """`name` is "inception", the network of published FIDs; "dinov2"; or "timm:" and a model.
+
+    `weights` is a local file to use in place of the download. Other `size`s and `dtype`s than
+    the network's own save time, and give scores that compare only with their like.
+    """
+
+    def __init__(
+        self,
+        name: str = "inception",
+        weights: str | PathLike[str] | None = None,
+        size: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if name not in ("inception", "dinov2") and not name.startswith("timm:"):
+            raise ValueError(f"extractor must be inception, dinov2 or timm:NAME; got {name!r}")
+        if not find_spec("torch_fidelity" if name == "inception" else "timm"):
+            raise RuntimeError("scores need the eval extra: pip install 'dualkern[eval]'")
+        if size is not None:
+            check_count(size, "the extractor's size", most=1024)
+        if name == "inception" and (size not in (None, FID_SIZE) or dtype is not torch.float32):
+            raise ValueError(f"the FID Inception runs at {FID_SIZE} pixels in float32 only")
+        state = None if weights is None else _read_weights(Path(weights))
+        try:
+            self._net = _fid_inception(state) if name == "inception" else _Timm(name, state, size)
+        except OSError as error:
+            raise OSError(
+                f"cannot download the weights of {name} ({str(error).splitlines()[0]}); "
+                "give a local file as weights, or choose another extractor"
+            ) from error
+        except (RuntimeError, KeyError, AssertionError) as error:
+            given = "" if weights is None else f" from {weights}"
+            raise ValueError(f"cannot build {name}{given}: {str(error).splitlines()[0]}") from error
+        side = self._net.size if isinstance(self._net, _Timm) else FID_SIZE
+        self.record = {  # all that a score depends on
+            "name": name,
+            "weights": tensors_digest(self._net.state_dict().values()),
+            "resize": f"{'TensorFlow bilinear' if name == 'inception' else 'bicubic'} to {side}",
+            "dtype": str(dtype).removeprefix("torch."),
+        }
+        self._device = torch.device(device)
+        self._net.eval().to(self._device, dtype).to(memory_format=torch.channels_last)
+        self.width = self(torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).shape[1]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Float32 features on the host, of (N, 1 or 3, H, W) uint8 images."""
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            (features,) = self._net(pixels.to(self._device).expand(-1, 3, -1, -1))
+        return features.float().cpu()
+
+
+class _Timm(nn.Module):
+    def __init__(self, name: str, state: dict[str, Tensor] | None, size: int | None) -> None:
+        import timm
+
+        super().__init__()
+        options: dict[str, Any] = {}
+        if name == "dinov2":
+            name, size = DINOV2, size or DINOV2_SIZE
+            options["img_size"] = size
+        if state is not None:
+            options["pretrained_cfg_overlay"] = {"state_dict": state}
+        self.net: Any = timm.create_model(
+            name.removeprefix("timm:"), True, num_classes=0, **options
+        )
+        config = self.net.pretrained_cfg
+        self.size = size or config["input_size"][-1]
+        self._mean, self._std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        shrinks = max(pixels.shape[2:]) > self.size
+        x = F.interpolate(pixels / 255, self.size, mode="bicubic", antialias=shrinks).clamp(0, 1)
+        x = (x - self._mean.to(x)) / self._std.to(x)
+        dtype = next(self.net.parameters()).dtype
+        return (self.net(x.to(dtype, memory_format=torch.channels_last)),)
+
+
+def _fid_inception(state: dict[str, Tensor] | None) -> Any:
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    # The library unpickles what it is given without restriction, so it gets tensors that we read.
+    file = None
+    if state is not None:
+        torch.save(state, file := io.BytesIO())
+        file.seek(0)
+    return FeatureExtractorInceptionV3("inception", ["2048"], file)
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, "cpu", weights_only=True)
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(f"{path} must be a .safetensors or .pth file of tensors alone") from error

@@ -1,0 +1,176 @@
+"""Fits a model's own solver for a number of steps, checks it on other noises, and saves it."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from ..backends.reference import working_dtype
+from ..models import Denoiser, load, save
+from ..models.digest import model_digest
+from ..models.files import MANIFEST, can_save
+from ..models.tables import Table, read_table, table_path, table_paths, write_table
+from ..ops.checks import number
+from ..sampling import Sampler, defaults
+from ..sampling.conditioning import Conditioning, checked_branches
+from ..sampling.noise import fill_normal, image_generators
+from ..schedule import check_count
+from ..storage import require_unused
+from .bands import distance
+from .tables import fit_table, search_timesteps
+from .teacher import Cases, Teacher
+
+MOST_STEPS, FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP = 50, 32, 3
+SEED_OFFSET = 2**32  # keeps the noises apart from those that a user samples with small seeds
+
+
+def tune(
+    model: Denoiser,
+    steps: int | Sequence[int],
+    out: str | PathLike[str] | None = None,
+    *,
+    cond: Conditioning | None = None,
+    uncond: Conditioning | None = None,
+    guidance: float = 1.0,
+    detail: float = 1.0,
+    num: int = 32,
+    trials: int = 8,
+    seed: int = 0,
+    batch_size: int = 32,
+    overwrite: bool = False,
+) -> dict[int, Table]:
+    """Fit a table for each number of steps to a many-step solve of `num` noises.
+
+    Up to `trials` lists of timesteps are tried first, on half of them. A table's `record` has its
+    error on `num` / 2 other noises. If that beats the untuned solver's, the table joins
+    `model.tables`, where samplers find it, and is written to `out`: a new folder, or one that
+    holds the model.
+
+    The rows of the tensors in `cond` and `uncond` take turns. With `detail` above 1 the last step
+    aims at that much stronger fine detail, for a model whose samples are softer than its data.
+    """
+    if not isinstance(model, Denoiser):
+        raise TypeError(f"model must be a dualkern.Denoiser; got {type(model).__name__}")
+    counts = list(dict.fromkeys(steps)) if isinstance(steps, Sequence) else [steps]
+    for count in counts or [0]:
+        check_count(count, "steps", most=min(MOST_STEPS, len(model.schedule) // 2))
+    check_count(num, "num", least=2)
+    check_count(trials, "trials")
+    check_count(seed, "seed", least=0)
+    check_count(batch_size, "batch_size")
+    if not 0.5 <= number(detail, "detail") <= 2:
+        raise ValueError(f"detail must be from 0.5 to 2; got {detail}")
+    digest = model_digest(model)
+    if out is not None:
+        _check_destination(Path(out), digest, counts, overwrite)
+
+    cases = _cases(model, num + num // 2, seed, cond, uncond, guidance, batch_size)
+    many = max(FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP * max(counts))
+    slow = _untuned(model, min(many, model.schedule.last_timestep("epsilon") + 1))
+    record = {
+        "num": num,
+        "trials": trials,
+        "seed": seed,
+        "detail": detail,
+        "teacher_steps": len(slow.timesteps),
+    }
+    tables = {}
+    with (
+        tqdm(total=1 + len(counts) * (trials + 1), desc="Tuning", disable=None, leave=False) as bar,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        teacher = Teacher(cases, model.schedule, slow.timesteps, cases.states(slow))
+        bar.update()
+        for count in counts:
+            timesteps = search_timesteps(model, teacher[: num // 2], count, trials, bar.update)
+            fit = fit_table(model, teacher[:num], timesteps, detail)
+            table = Table(
+                timesteps, fit.image, fit.weights, model.clip, float(guidance), digest, {}
+            )
+            tables[count] = replace(
+                table, record=record | _held_out(model, table, teacher[num:], detail)
+            )
+            bar.update()
+
+    better = {count: table for count, table in tables.items() if table.record["better"]}
+    for count in tables.keys() - better.keys():
+        warnings.warn(f"the {count}-step table is no better than no table: dropped", stacklevel=2)
+    model.tables |= better
+    if out is not None and better:
+        _write(model, list(better.values()), Path(out))
+    return tables
+
+
+def _untuned(model: Denoiser, steps: int) -> Sampler:
+    return Sampler(model, steps, defaults.SOLVER, compile=False)
+
+
+def _cases(
+    model: Denoiser,
+    count: int,
+    seed: int,
+    cond: Conditioning | None,
+    uncond: Conditioning | None,
+    guidance: float,
+    batch_size: int,
+) -> Cases:
+    if model.shape is None:
+        raise ValueError("the model has no shape: pass shape= to Denoiser")
+
+    def in_turns(branch: Conditioning) -> Conditioning:
+        return {
+            name: x[torch.arange(count) % len(x)] if isinstance(x, torch.Tensor) and x.ndim else x
+            for name, x in branch.items()
+        }
+
+    cond, uncond = checked_branches(model, count, cond, uncond, guidance)
+    weight = model.first_weight()
+    like = torch.empty(0) if weight is None else weight
+    x_T = torch.empty(count, *model.shape, dtype=working_dtype(like), device=like.device)
+    fill_normal(x_T, image_generators(SEED_OFFSET + seed, range(count), x_T.device))
+    return Cases(x_T, in_turns(cond), uncond and in_turns(uncond), guidance, batch_size)
+
+
+def _held_out(model: Denoiser, table: Table, teacher: Teacher, detail: float) -> dict[str, object]:
+    steps, wanted = len(table.timesteps), teacher.at(-1)
+    trial = copy.copy(model)
+    trial.tables = {steps: table}
+    samplers = {
+        "tuned": Sampler(trial, steps, "tuned", compile=False),
+        "untuned": _untuned(model, steps),
+    }
+    ends = {name: teacher.cases.states(sampler)[-1] for name, sampler in samplers.items()}
+    distances = {name: distance(x, wanted, model.channel_dim, detail) for name, x in ends.items()}
+    return {
+        "held_out": len(wanted),
+        "distance": distances,
+        "squared_error": {name: float((x - wanted).square().mean()) for name, x in ends.items()},
+        "better": distances["tuned"] < distances["untuned"],
+    }
+
+
+def _check_destination(out: Path, digest: str, counts: list[int], overwrite: bool) -> None:
+    if (out / MANIFEST).exists():
+        owners = {model_digest(load(out))}
+    else:
+        owners = {read_table(path).model for path in table_paths(out)}
+    if owners != {digest}:
+        require_unused(out, "choose a new folder, or one that holds this model")
+    for path in (table_path(out, count) for count in counts):
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} already exists; pass --overwrite to replace it")
+
+
+def _write(model: Denoiser, new: list[Table], out: Path) -> None:
+    """A network that cannot be saved leaves its tables alone, for `load_tables`."""
+    if can_save(model) and not (out / MANIFEST).exists() and not table_paths(out):
+        save(model, out)
+    else:
+        for table in new:
+            write_table(table, out)
