@@ -25,7 +25,7 @@ enum Slot {
   kPending1,  // what earlier steps have set aside for this one, the next, and the one after
   kPending2,
   kPending3,
-  kResult,   // x_prev; a backward kernel reads its gradient here
+  kResult,  // x_prev; a backward kernel reads its gradient here
   kGradX0Head,
   kGradLinearHead,
   kGradGate,
