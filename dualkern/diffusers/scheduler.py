@@ -1,5 +1,6 @@
 """DDIMScheduler's interface on the fused step."""
 
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..coefficients import SIGNAL, SPREAD
 from ..ops import ddim_step, q_sample
 from ..ops.checks import check_eta
 from ..schedule import Schedule, check_count
+from .quick_step import QuickStep
 
 _IMAGE_RANKS = 3, 4, 5
 _VARIANCES = "fixed_small", "fixed_small_log", "fixed_large", "learned_range"
@@ -62,6 +64,7 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
         # Each is kept with what it was made from, since pipelines assign to those attributes.
         self._schedule: tuple[Any, Any] = None, None
         self._successors: tuple[Any, Any, Any] = None, None, None
+        self._quick = QuickStep()
 
     @property
     def schedule(self) -> Schedule:
@@ -90,13 +93,20 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
         variance_noise: Tensor | None = None,
         return_dict: bool = True,
     ) -> DDIMSchedulerOutput | tuple[Tensor, Tensor]:
+        config = self.config
+        if not (config["eta"] if eta is None else eta) and not config["thresholding"]:
+            results = self._quick(
+                self, model_output, timestep, sample, not use_clipped_model_output
+            )
+            if results is not None:
+                return _as_output(*results) if return_dict else results
         if sample.ndim not in _IMAGE_RANKS:
             noise = None if variance_noise is None else _as_images(variance_noise)
             options = eta, use_clipped_model_output, generator, noise, False
             results = self.step(_as_images(model_output), timestep, _as_images(sample), *options)
             x_prev, x0 = (x.view(sample.shape) for x in results)
-            return DDIMSchedulerOutput(x_prev, x0) if return_dict else (x_prev, x0)
-        config, schedule = self.config, self.schedule
+            return _as_output(x_prev, x0) if return_dict else (x_prev, x0)
+        schedule = self.schedule
         as_ddpm = eta is None and config.eta == 1
         eta = config.eta if eta is None else eta
         rederive = as_ddpm if use_clipped_model_output is None else use_clipped_model_output
@@ -108,7 +118,7 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
             if isinstance(timestep, Tensor)
             else torch.scalar_tensor(timestep, dtype=torch.int64)
         )
-        t_prev = self._next_timesteps(t.device).take(t)
+        t_prev = self.next_timesteps(t.device).take(t)
 
         out, variance, channels = model_output, None, sample.shape[1]
         if config.variance_type == "learned_range" and out.shape[1] in (
@@ -144,7 +154,7 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
                 *(out, sample, t, t_prev, schedule, prediction, eta, noise, clip),
                 clip_mode="rederive" if rederive else "keep",
             )
-        return DDIMSchedulerOutput(x_prev, x0) if return_dict else (x_prev, x0)
+        return _as_output(x_prev, x0) if return_dict else (x_prev, x0)
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         dtype, t = torch.result_type(original_samples, noise), timesteps.flatten()
@@ -159,7 +169,7 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return self.add_noise(noise, -sample, timesteps)
 
-    def _next_timesteps(self, device: torch.device) -> Tensor:
+    def next_timesteps(self, device: torch.device) -> Tensor:
         """For any timestep, the highest in the list that lies below it."""
         if self._successors[0] is not self.timesteps or self._successors[1] != device:
             rising = self.timesteps.long().sort().values.to(device)
@@ -179,6 +189,15 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
     def _level(self, column: int, t: Tensor, like: Tensor) -> Tensor:
         levels = self.schedule.levels_on(t.device)[:, column].take(t + 1)
         return _by_sample(levels.float().to(like.device), like)
+
+
+def _as_output(x_prev: Tensor, x0: Tensor) -> DDIMSchedulerOutput:
+    """Skips the constructor, which takes as long as the kernel."""
+    output = DDIMSchedulerOutput.__new__(DDIMSchedulerOutput)
+    OrderedDict.__setitem__(output, "prev_sample", x_prev)
+    OrderedDict.__setitem__(output, "pred_original_sample", x0)
+    vars(output).update(prev_sample=x_prev, pred_original_sample=x0)
+    return output
 
 
 def _as_images(x: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """DualScheduler against diffusers' own schedulers and pipelines."""
 
+import copy
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler
 import dualkern as dk
 from dualkern.diffusers import DualScheduler
 from tests.fused.networks import error, unet
-from tests.helpers import SCHEDULE, random_images
+from tests.helpers import DTYPES, SCHEDULE, assert_all_near, random_images
 
 OPTIONS = [
     {},
@@ -91,6 +93,27 @@ def test_samples_that_are_not_images(shape):
         scheduler.set_timesteps(10)
         results.append(scheduler.step(out, 300, x, 0.5, False, seeded(), None, False))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("outputs", [3, 7])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_step_is_the_same_with_gradients(outputs, dtype, device):
+    scheduler, (out, x, *_) = DualScheduler(), random_images(device=device, dtype=dtype)
+    scheduler.set_timesteps(10)
+    for t, image in ((500, x), (0, x.flip(0)), (500, x[:1].expand_as(x)), (123, x)):
+        plain = scheduler.step(out[:, :outputs], t, image)
+        tracked = scheduler.step(out[:, :outputs], t, image.detach().requires_grad_())
+        assert tracked.prev_sample.requires_grad and plain[1] is plain.pred_original_sample
+        assert_all_near(plain.to_tuple(), tracked.to_tuple())
+
+
+def test_later_edits_and_copies():
+    scheduler, (_, x, out, _) = DualScheduler(), random_images()
+    scheduler.set_timesteps(10)
+    scheduler.step(out, 500, x)
+    scheduler.register_to_config(prediction_type="sample", clip_sample=False)
+    for twin in (scheduler, copy.deepcopy(scheduler), pickle.loads(pickle.dumps(scheduler))):
+        assert torch.equal(twin.step(out, 500, x).pred_original_sample, out)
 
 
 def test_a_dual_output():

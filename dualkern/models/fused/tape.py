@@ -14,6 +14,7 @@ from ...backends.layers import new_tensor
 from .engines import CpuEngine
 
 _LINE, _SMALLEST = 16, 4096  # floats
+_MAPS_HELD = 6
 
 
 class Tape(CpuEngine):
@@ -30,7 +31,9 @@ class Tape(CpuEngine):
         padded = -(-size // _LINE) * _LINE
         if (gap := next(self._gaps(padded), None)) is None:
             gap = len(self._buffers), 0
-            self._buffers.append(new_tensor((max(2 * padded, _SMALLEST),), like, planar=True))
+            # The first large map foretells the rest, and one buffer for them all wastes least.
+            room = padded * (_MAPS_HELD if sum(map(len, self._buffers)) < padded else 1)
+            self._buffers.append(new_tensor((max(room, _SMALLEST),), like, planar=True))
             self._taken.append(set())
         index, start = gap
         self._taken[index].add(span := (start, start + padded))
