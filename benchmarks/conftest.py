@@ -1,3 +1,12 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def pytest_terminal_summary(terminalreporter):
     """pytest-benchmark's own table has no column for bandwidth."""
     for result in terminalreporter.config._benchmarksession.benchmarks:

@@ -4,12 +4,10 @@ import itertools
 from functools import lru_cache
 
 import pytest
-import torch
 
 from dualkern.bench import cases
 from dualkern.bench.timing import synchronize
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GRID = itertools.product(cases.OPS, cases.SHAPES, cases.LAYOUTS, cases.DTYPES)
 variants_of = lru_cache(maxsize=1)(cases.variants)
 
@@ -19,12 +17,12 @@ variants_of = lru_cache(maxsize=1)(cases.variants)
     list(itertools.product(map(cases.Case._make, GRID), cases.VARIANTS)),
     ids=str,
 )
-def test_op(benchmark, case, variant):
-    call = variants_of(case, DEVICE)[variant]
+def test_op(benchmark, device, case, variant):
+    call = variants_of(case, device)[variant]
 
     def finished():
         call()
-        synchronize(DEVICE)
+        synchronize(device)
 
     finished()  # compiles
     benchmark.group = str(case)
