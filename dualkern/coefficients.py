@@ -61,9 +61,15 @@ def step_row(
     stays = valid & (t == t_prev)
     shrink = torch.where(stays, 1, then[SPREAD] * now[OVER_SPREAD])
     snr_ratio = torch.where(stays, 1, (shrink * now[SIGNAL] * then[OVER_SIGNAL]) ** 2).clamp(max=1)
-    sigma = eta * then[SPREAD] * (1 - snr_ratio).sqrt()
-    image = shrink * (1 - eta**2 + eta**2 * snr_ratio).sqrt()
+    sigma = eta * then[SPREAD] * _root(1 - snr_ratio)
+    image = shrink * _root(1 - eta**2 + eta**2 * snr_ratio)
     direction, zero = -image * now[SIGNAL], torch.zeros_like(image)
     raw, clipped = (direction, then[SIGNAL]) if keep else (zero, then[SIGNAL] + direction)
     pair = now[column], now[column + 1]
     return Row(now[SIGNAL], now[SPREAD], *pair, image, raw, clipped, sigma)
+
+
+def _root(x: Tensor) -> Tensor:
+    """Its gradient at 0 is 0, not ∞: the zeros here are exact, whatever the schedule."""
+    zero = x == 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)

@@ -156,7 +156,7 @@ def check_count(value: int, name: str, least: int = 1, most: float = math.inf) -
 def _float64_vector(values: Tensor | ArrayLike, name: str) -> Tensor:
     if isinstance(values, Tensor):
         if values.requires_grad:
-            raise ValueError(f"{name} must not require a gradient: a schedule is constant")
+            raise ValueError(f"{name} must not require a gradient; see dualkern.LearnedSchedule")
         values = values.tolist()
     vector = torch.from_numpy(np.array(values, dtype=np.float64))
     if vector.ndim != 1 or not len(vector):

@@ -48,6 +48,7 @@ def save(
         "clip": model.clip,
         "classes": model.classes,
         "null_class": model.null_class,
+        "learned_variance": model.learned_variance,
         "training": training,
         "alphas_cumprod": model.schedule.alphas_cumprod.tolist(),
     }
@@ -101,6 +102,7 @@ def read_model(folder: Path, load_base: Callable[[str | Path], Denoiser]) -> Den
         clip=manifest["clip"],
         classes=manifest.get("classes", ()),
         null_class=manifest.get("null_class", False),
+        learned_variance=manifest.get("learned_variance", False),
     )
 
 

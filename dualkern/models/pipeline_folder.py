@@ -1,5 +1,6 @@
 """Folders that diffusers wrote: a U-Net and a scheduler's config, side by side or in subfolders."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,28 @@ import numpy as np
 
 from ..schedule import Schedule
 from ..storage import read_json
-from .denoiser import Denoiser
+from .denoiser import Denoiser, output_channels
 from .unet import read_unet, sample_shape
 
 # In these classes a missing clip_sample means True; the other schedulers never clip.
-_CLIPPING = ("DDPMScheduler", "DDIMScheduler", "DDPMParallelScheduler", "DDIMParallelScheduler")
+_CLIPPING = [
+    f"{kind}Scheduler" for kind in ("DDPM", "DDIM", "DDPMParallel", "DDIMParallel", "Dual")
+]
 
 
-def read_pipeline(folder: Path) -> Denoiser:
-    unet_folder = _find(folder, "unet", "config.json").parent
-    config = read_json(_find(folder, "scheduler", "scheduler_config.json"))
+def read_pipeline(
+    folder: Path, schedule: Schedule | None = None, prediction: str | None = None
+) -> Denoiser:
+    """`schedule` and `prediction` replace the scheduler's. A bare U-Net needs the first."""
+    if (unet_file := _find(folder, "unet", "config.json")) is None:
+        raise FileNotFoundError(f"{folder} is not a model folder: it has no unet/config.json")
+    scheduler_file = _find(folder, "scheduler", "scheduler_config.json")
+    if scheduler_file is None and schedule is None:
+        raise FileNotFoundError(
+            f"{folder} has no scheduler/scheduler_config.json; give the one that its network was "
+            "trained with, as in dualkern.load(folder, schedule=dualkern.Schedule.linear())"
+        )
+    config = {} if scheduler_file is None else read_json(scheduler_file)
     if (folder / "model_index.json").exists():
         index = read_json(folder / "model_index.json")
         parts = {name for name, part in index.items() if isinstance(part, list) and any(part)}
@@ -27,19 +40,29 @@ def read_pipeline(folder: Path) -> Denoiser:
             )
     if config.get("thresholding"):
         raise ValueError(f"{folder} asks for dynamic thresholding, which is not supported")
-    schedule, unet = schedule_from_config(config), read_unet(unet_folder)
+    schedule = schedule_from_config(config) if schedule is None else schedule
+    unet = read_unet(unet_file.parent)
 
     channels, outputs = unet.config.in_channels, unet.config.out_channels
-    if outputs not in (channels, 2 * channels + 1):
+    kinds = [prediction] if prediction else [config.get("prediction_type", "epsilon"), "dual"]
+    layouts = {output_channels(channels, *pair): pair for pair in product(kinds, (False, True))}
+    if outputs not in layouts:
         raise ValueError(
-            f"the U-Net in {folder} has {outputs} outputs; expected {channels}, or "
-            f"{2 * channels + 1} for a dual model (a learned variance is not supported)"
+            f"the U-Net in {folder} has {outputs} outputs; a model that predicts "
+            f"{' or '.join(kinds)} has one of {', '.join(map(str, layouts))}"
         )
-    prediction = config.get("prediction_type", "epsilon") if outputs == channels else "dual"
+    prediction, learned_variance = layouts[outputs]
+    if learned_variance and config.get("variance_type") == "learned":
+        raise ValueError(f"{folder} has variance_type 'learned'; only 'learned_range' is supported")
     clips = config.get("clip_sample", config.get("_class_name") in _CLIPPING)
     clip = config.get("clip_sample_range", 1.0) if clips else None
     classes = [str(index) for index in range(unet.config.num_class_embeds or 0)]
-    return Denoiser(unet, schedule, prediction, sample_shape(unet), clip=clip, classes=classes)
+    return Denoiser(
+        *(unet, schedule, prediction, sample_shape(unet)),
+        clip=clip,
+        classes=classes,
+        learned_variance=learned_variance,
+    )
 
 
 def schedule_from_config(config: dict[str, Any]) -> Schedule:
@@ -69,8 +92,5 @@ def schedule_from_config(config: dict[str, Any]) -> Schedule:
     return Schedule(((signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])) ** 2)
 
 
-def _find(folder: Path, subfolder: str, name: str) -> Path:
-    for path in (folder / subfolder / name, folder / name):
-        if path.is_file():
-            return path
-    raise FileNotFoundError(f"{folder} is not a model folder: it has no {subfolder}/{name}")
+def _find(folder: Path, subfolder: str, name: str) -> Path | None:
+    return next((p for p in (folder / subfolder / name, folder / name) if p.is_file()), None)

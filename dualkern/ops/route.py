@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends import reference, requested
 from ..backends.call import DIFFERENTIABLE, Inputs, Options
+from ..learned_schedule import DifferentiableSchedule
 from ..schedule import Schedule
 from .autograd import apply_direct
 from .checks import check_schedule
@@ -76,6 +77,10 @@ def _check_and_run(
     inputs, options = check(Inputs(*arguments, schedule.levels), schedule, *settings)  # type: ignore[call-arg]
     if is_transformed():
         return _run_transformed(inputs, options)
+    if isinstance(schedule, DifferentiableSchedule):  # the kernels have no gradient for `levels`
+        if not is_traced():
+            check_timesteps(inputs, options)
+        return reference.evaluate(inputs, options)
     inputs = inputs._replace(levels=_levels_for(inputs.image, schedule))
     if is_observed(inputs):
         return torch.ops.dualkern.fused(*inputs, *options)

@@ -62,11 +62,13 @@ class _Guided(nn.Module):
         with torch.enable_grad():
             x = x_t.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(self.log_prob(x, t, **cond).sum(), x)
+        out, variance = model.split(model(x_t, t, **cond), x_t)
         estimate = ddim_step(
-            *(model(x_t, t, **cond), x_t.float(), t, -1, model.schedule, model.prediction),
+            *(out, x_t.float(), t, -1, model.schedule, model.prediction),
             channel_dim=model.channel_dim,
         )
         # A score moves the estimate of x0 by (1 − ᾱ)/√ᾱ times itself.
         levels = model.schedule.levels_on(x_t.device)[t + 1]
         reach = (levels[:, SPREAD] ** 2 * levels[:, OVER_SIGNAL]).to(estimate)
-        return estimate + self.scale * reach.view(-1, *[1] * (x_t.ndim - 1)) * gradient
+        guided = estimate + self.scale * reach.view(-1, *[1] * (x_t.ndim - 1)) * gradient
+        return guided if variance is None else torch.cat([guided, variance], model.channel_dim)

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     clip: float
     keep: bool
     gates: list[float] | None  # x̂'s weight at each step, in place of the network's
+    learned_variance: bool  # whether the network scales the noise
     options: dict[str, Any]  # what decides the samples, for a job or a score to record
 
 
@@ -64,7 +65,8 @@ def make_plan(model: Denoiser, request: Request) -> Plan:
         **{"eta": eta, "clip": bound or None, "clip_mode": clip_mode},
         "gate": gate if isinstance(gate, str) else gates,
     }
-    return Plan(table, chosen, bound, keep, gates, options)
+    learned_variance = model.learned_variance and solver == "ddpm"
+    return Plan(table, chosen, bound, keep, gates, learned_variance, options)
 
 
 def _fitted_table(model: Denoiser, request: Request) -> Table | None:

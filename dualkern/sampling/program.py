@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backends import backend_for, reference, requested
 from ..backends.call import Call, Inputs, Options
+from ..bound import noise_scale
 from ..coefficients import ESTIMATES, REACH, Row
 from ..models import Denoiser
 from ..ops import Heads
@@ -55,6 +56,9 @@ class Program:
         self.logit = like.new_zeros(())
         self.timesteps = torch.tensor(plan.timesteps, device=like.device)
         self.rows, self.t = self.table[0].clone(), self.timesteps[0].repeat(len(like))
+        self.levels = model.schedule.levels_on(like.device) if plan.learned_variance else None
+        self.destinations = torch.tensor([*plan.timesteps[1:], -1], device=like.device)
+        self.t_prev = self.destinations[0].clone()
 
         self.branches = [_buffers(c, like.device) for c in (cond, uncond) if c is not None]
         self.estimates = [torch.zeros_like(like) for _ in self.branches if uncond is not None]
@@ -90,6 +94,8 @@ class Program:
     def load(self, index: int, generators: Generators) -> None:
         self.rows.copy_(self.table[index])
         self.t.copy_(self.timesteps[index])
+        if self.levels is not None:
+            self.t_prev.copy_(self.destinations[index])
         if self.logits is not None:
             self.logit.copy_(self.logits[index])
         if self.noise is not None and self.adds_noise[index]:
@@ -99,33 +105,41 @@ class Program:
         self.combine(*self.predict())
 
     def predict(self) -> tuple[Inputs, Options]:
+        inputs = self._call_network(self.branches[0])
         if not self.estimates:
-            return self._inputs(self._heads(self.branches[0])), self.options
-        unclipped = self.options._replace(clip=0.0, keep=False)
-        for branch, estimate in zip(self.branches, self.estimates, strict=True):
-            inputs = self._inputs(self._heads(branch))._replace(step_noise=None)
-            self._launch(Call(inputs, unclipped, [estimate], row=self.rows[1]))
+            return inputs, self.options
         conditional, unconditional = self.estimates
-        guided = unconditional.lerp_(conditional, self.guidance)
-        return self._inputs((guided, None, None)), self.options._replace(dual=False)
+        self._estimate(inputs, conditional)
+        self._estimate(self._call_network(self.branches[1]), unconditional)
+        # Guidance moves the mean. A learned variance is the conditional branch's.
+        guided = (unconditional.lerp_(conditional, self.guidance), None, None)
+        return self._inputs(guided, inputs.step_noise), self.options._replace(dual=False)
 
     def combine(self, inputs: Inputs, options: Options) -> None:
         self._launch(Call(inputs, options, [self.x_next], row=self.rows[0], pending=self.pending))
         # Not written in place: a network may return a view of its input.
         self.x.copy_(self.x_next)
 
-    def _heads(self, branch: Conditioning) -> HeadTensors:
-        out = self.network(self.x, self.t, **branch)
-        heads = self.image.heads(unpack(out), self.options.dual)
+    def _call_network(self, branch: Conditioning) -> Inputs:
+        out, variance = self.model.split(self.network(self.x, self.t, **branch), self.x)
+        noise = self.noise
+        if noise is not None and variance is not None and self.levels is not None:
+            noise = noise * noise_scale(variance, self.t, self.t_prev, self.levels)
+        inputs = self._inputs(self.image.heads(unpack(out), self.options.dual), noise)
         if self.logits is None:
-            return heads
-        x0, eps, gate = reference.dual_heads(self._inputs(heads), self.options)
-        return x0, eps, self.logit.expand_as(gate)
+            return inputs
+        x0, eps, gate = reference.dual_heads(inputs, self.options)
+        return self._inputs((x0, eps, self.logit.expand_as(gate)), noise)
 
-    def _inputs(self, heads: HeadTensors) -> Inputs:
+    def _estimate(self, inputs: Inputs, estimate: Tensor) -> None:
+        unclipped = self.options._replace(clip=0.0, keep=False)
+        quiet = inputs._replace(step_noise=None)
+        self._launch(Call(quiet, unclipped, [estimate], row=self.rows[1]))
+
+    def _inputs(self, heads: HeadTensors, noise: Tensor | None) -> Inputs:
         # The row stands in for timesteps and a schedule, so `levels` is never read.
         return Inputs(
-            *heads, self.x, None, self.noise, None, None, None, None, None, None, levels=self.rows
+            *heads, self.x, None, noise, None, None, None, None, None, None, levels=self.rows
         )
 
     def _launch(self, call: Call) -> None:

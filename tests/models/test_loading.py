@@ -6,7 +6,8 @@ import torch
 from diffusers import DDIMPipeline, DDIMScheduler, DDPMScheduler, PNDMScheduler, UNet2DModel
 
 import dualkern as dk
-from dualkern.models.pipeline_folder import schedule_from_config
+from dualkern.diffusers import DualScheduler
+from dualkern.models.pipeline_folder import read_pipeline, schedule_from_config
 from dualkern.models.sources import BUNDLED
 
 
@@ -70,9 +71,28 @@ def test_a_schedule_means_what_diffusers_means(config):
     torch.testing.assert_close(found.float(), scheduler.alphas_cumprod, rtol=1e-4, atol=1e-8)
 
 
+def test_a_bare_unet_opens_with_a_schedule(tmp_path):
+    tiny_unet(6).save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="schedule="):
+        dk.load(tmp_path)
+    model = read_pipeline(tmp_path, schedule := dk.Schedule.cosine(50), "v_prediction")
+    assert (model.schedule, model.prediction, model.clip) == (schedule, "v_prediction", None)
+    assert model.learned_variance and read_pipeline(tmp_path, schedule).prediction == "epsilon"
+
+
+def test_a_saved_dual_scheduler_reads_as_ddims(tmp_path):
+    write_pipeline(tmp_path, DualScheduler(variance_type="learned_range"), 10)
+    config = json.loads((path := tmp_path / "scheduler_config.json").read_text())
+    path.write_text(json.dumps({name: x for name, x in config.items() if name != "clip_sample"}))
+    model = dk.load(tmp_path)
+    assert (model.prediction, model.learned_variance, model.clip) == ("dual", True, 1.0)
+
+
 def test_what_would_be_sampled_wrongly_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="learned variance"):
-        dk.load(write_pipeline(tmp_path / "a", DDPMScheduler(variance_type="learned_range"), 6))
+    with pytest.raises(ValueError, match="only 'learned_range'"):
+        dk.load(write_pipeline(tmp_path / "a", DDPMScheduler(variance_type="learned"), 6))
+    with pytest.raises(ValueError, match=r"5 outputs.*one of 3, 6, 7, 10"):
+        dk.load(write_pipeline(tmp_path / "e", DDPMScheduler(), 5))
     with pytest.raises(ValueError, match="thresholding"):
         dk.load(write_pipeline(tmp_path / "b", DDPMScheduler(thresholding=True)))
     latent = write_pipeline(tmp_path / "c", DDIMScheduler())

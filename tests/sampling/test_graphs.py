@@ -66,6 +66,15 @@ def test_a_result_is_not_overwritten_and_nan_does_not_linger(where):
     assert poisoned.isnan().all()
 
 
+def test_a_learned_variance_follows_each_steps_length(where):
+    model = dk.Denoiser(SmallNet(10), SCHEDULE, shape=(3, 4, 8), clip=2.0, learned_variance=True)
+    replayed, eager = (
+        dk.Sampler(model, 3, "ddpm", device=where, compile=False, graph=graph).sample(2)
+        for graph in (True, False)
+    )
+    torch.testing.assert_close(replayed, eager)
+
+
 def test_noise_is_fresh_at_each_call(where):
     replayed, _ = pair(where, eta=1.0)
     x_T = random_images(device=where)[1]
