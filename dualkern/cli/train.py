@@ -9,6 +9,8 @@ from .device import add_device_options, chosen_device
 _SETTINGS = {
     "preset": (str, "tiny (default), cifar10, faces64, imagenet128, or a diffusers config.json"),
     "prediction": (str, "dual (default), epsilon, sample, v_prediction or mean"),
+    "learn_variance": (bool, "also predict the variance of each step, for the ddpm solver"),
+    "schedule": (str, "linear (default), cosine or learned"),
     "size": (int, "scale and crop to this square (default: the images' size, or the network's)"),
     "dropout": (float, "(default: the network's)"),
     "init": (str, "start from this model's weights; an epsilon model becomes a dual one"),
@@ -22,6 +24,8 @@ _SETTINGS = {
     "warmup": (int, "steps over which the learning rate rises (tiny: 100)"),
     "gradient_clip": (float, "the largest norm (default: 1.0)"),
     "ema_decay": (float, "(tiny: 0.999)"),
+    "objective": (str, "simple (default), vlb (the likelihood bound) or hybrid (both)"),
+    "bound_weight": (float, "of the bound in the hybrid objective (default: 0.001)"),
     "weighting": (str, "of timesteps: balanced (default), uniform, paper or min-snr"),
     "precision": (str, "float32 (default), bfloat16 or float16"),
     "seed": (int, "(default: 0)"),

@@ -52,7 +52,12 @@ def batches(
         flip, forget = torch.rand(2, whole, generator=generator, device=device)[:, mine]
         if recipe.flips:
             x0 = torch.where(flip.view(-1, 1, 1, 1) < 0.5, x0.flip(3), x0)
-        batch = {"x0": x0, "noise": noise, "t": t}
+        batch = {"x0": x0, "noise": noise}
+        if recipe.objective == "simple":
+            batch["t"] = t
+        else:  # The objective turns these into timesteps. Even spacing steadies the bound.
+            shift = torch.rand((), generator=generator, device=device)
+            batch["quantile"] = ((torch.arange(whole, device=device) / whole + shift) % 1)[mine]
         if images.classes:
             null = len(images.classes)
             batch[LABELS] = loaded["labels"].masked_fill(forget < recipe.label_dropout, null)

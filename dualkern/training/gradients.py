@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..ranks import Ranks
 from ..sampling import capture
 from .batches import Batch
-from .objective import Objective
+from .objective import Trainable
 from .recipe import Recipe
 from .seeds import seeded
 
@@ -24,7 +24,7 @@ VALUES_A_THREAD = 1 << 21
 class Gradients:
     """A call leaves the gradients in the weights' `.grad`, and returns the loss's terms."""
 
-    def __init__(self, objective: Objective, recipe: Recipe, scale: Tensor, ranks: Ranks) -> None:
+    def __init__(self, objective: Trainable, recipe: Recipe, scale: Tensor, ranks: Ranks) -> None:
         self._objective, self._recipe, self._scale = objective, recipe, scale
         self._device, self._ranks, self._shared = scale.device, ranks, ranks.size > 1
         self._terms = scale.new_zeros(len(objective.terms._fields))
@@ -34,7 +34,9 @@ class Gradients:
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         self._module: Any = objective
         if self._shared:
-            self._module = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+            self._module = DistributedDataParallel(
+                objective, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
         self._forward = (
             torch.compile(self._module, dynamic=False) if recipe.compile else self._module
         )
@@ -47,14 +49,15 @@ class Gradients:
         with seeded(seed, self._device):  # for dropout; a graph reads the seed at each replay
             self._run() if self._graph is None else self._graph.replay()
         if self._shared:
-            distributed.all_reduce(self._terms)
+            for sums in (self._terms, *self._objective.tallies()):
+                distributed.all_reduce(sums)
         return self._terms / self._ranks.size
 
     def _prepare(self, batch: Batch, seed: int) -> None:
         for name, tensor in batch.items():
             layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
             self._batch[name] = tensor.clone(memory_format=layout)
-        turns = min(self._recipe.accumulate or self._suitable_turns(), len(batch["t"]))
+        turns = min(self._recipe.accumulate or self._suitable_turns(), len(batch["x0"]))
         pieces = zip(*(tensor.tensor_split(turns) for tensor in self._batch.values()), strict=True)
         self._turns = [dict(zip(batch, piece, strict=True)) for piece in pieces]
         if capture.can_capture(self._device) and not self._shared:
@@ -76,11 +79,12 @@ class Gradients:
     @torch.enable_grad()
     def _run(self) -> None:
         self._objective.zero_grad(set_to_none=False)
-        self._terms.zero_()
+        for sums in (self._terms, *self._objective.tallies()):
+            sums.zero_()
         dtype = getattr(torch, self._recipe.precision)
         half = None if dtype is torch.float32 else dtype
         for turn in self._turns:
-            share = len(turn["t"]) / len(self._batch["t"])
+            share = len(turn["x0"]) / len(self._batch["x0"])
             alone = self._shared and turn is not self._turns[-1]
             with self._module.no_sync() if alone else nullcontext():
                 # Autocast's cache would leave a graph reading stale copies of the weights.

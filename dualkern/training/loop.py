@@ -12,18 +12,24 @@ from ..models import Denoiser
 from ..ranks import Ranks, join_ranks, own_device
 from .batches import batches
 from .interrupts import Interrupts
-from .objective import Objective
+from .objective import Trainable
 from .recipe import Recipe
 from .run import Run, check_run
 from .start import find_origin, new_model, open_images
 from .trainer import Trainer
+from .variational import objective_for
 
 
 class Progress(NamedTuple):
     step: int
     loss: Any  # a named tuple of tensors on the device: reading one waits for it
-    model: Denoiser  # the running average
+    average: Trainable
     metrics: dict[str, float] | None  # the log's line, on the steps that have one
+
+    @property
+    def model(self) -> Denoiser:
+        """The running average. With a learned schedule, reading it waits for the device."""
+        return self.average.trained_model()
 
 
 def train(
@@ -68,7 +74,7 @@ def train(
                 raise KeyboardInterrupt
             loss = trainer.objective.terms(*terms)
             with interrupts.allowed():
-                yield Progress(trainer.step, loss, trainer.ema.module.model, metrics)
+                yield Progress(trainer.step, loss, trainer.ema.module, metrics)
 
 
 def _prepare(
@@ -83,7 +89,7 @@ def _prepare(
     ranks.lead(lambda: check_run(folder, recipe, origin.settings))
     images = open_images(data, recipe, origin, ranks)
     model = new_model(recipe, origin, images.shape, images.classes)
-    trainer = Trainer(Objective(model, recipe.weighting).to(device), recipe, ranks)
+    trainer = Trainer(objective_for(model, recipe).to(device), recipe, ranks)
     return images, Run(folder, trainer, origin.settings | {"data": images.description})
 
 

@@ -19,20 +19,37 @@ class BaselineLoss(NamedTuple):
     error: Tensor  # the output's squared error, unweighted
 
 
-class Objective(nn.Module):
+class Trainable(nn.Module):
     """Holds all that is trained. The loop optimises, averages and saves whatever is in here.
 
     `forward` returns a `terms`, a named tuple of scalars: the first is minimised, and all are
     logged. It must not wait for the device, so that a CUDA graph can hold it.
     """
 
+    def __init__(self, model: Denoiser, terms: Any) -> None:
+        super().__init__()
+        self.model, self.terms = model, terms
+
+    def tallies(self) -> list[Tensor]:
+        """What `forward` adds to. The loop zeroes them before a step, and sums them over ranks."""
+        return []
+
+    def finish_step(self) -> None:
+        """Called once the weights are updated, with the whole batch in the tallies."""
+
+    def trained_model(self) -> Denoiser:
+        """The model with all that has been learned, to be sampled or saved."""
+        return self.model
+
+
+class Objective(Trainable):
+    """The squared errors of the network's outputs."""
+
     weights: Tensor
     targets: Tensor
 
     def __init__(self, model: Denoiser, weighting: str) -> None:
-        super().__init__()
-        self.model = model
-        self.terms: Any = Loss if model.prediction == "dual" else BaselineLoss
+        super().__init__(model, Loss if model.prediction == "dual" else BaselineLoss)
         weights = loss_weights(model.schedule, model.prediction, weighting)
         self.register_buffer("weights", weights.float(), persistent=False)
         if model.prediction != "dual":
@@ -40,13 +57,19 @@ class Objective(nn.Module):
             self.register_buffer("targets", targets.float(), persistent=False)
 
     def forward(self, x0: Tensor, noise: Tensor, t: Tensor, **cond: Tensor) -> Loss | BaselineLoss:
-        schedule, weights = self.model.schedule, self.weights[:, t].unbind()
-        out = self.model(q_sample(x0, noise, t, schedule), t, **cond)
+        out = self.model(q_sample(x0, noise, t, self.model.schedule), t, **cond)
+        return self.errors(out, x0, noise, t, "mean")
+
+    def errors(
+        self, out: Any, x0: Tensor, noise: Tensor, t: Tensor, reduction: str
+    ) -> Loss | BaselineLoss:
+        weights = self.weights[:, t].unbind()
         if self.model.prediction == "dual":
-            return dual_loss(out, x0, noise, t, schedule, weights)
+            return dual_loss(out, x0, noise, t, self.model.schedule, weights, reduction)
         of_x0, of_noise = self.targets[:, t, None, None, None]
         errors = (out - (of_x0 * x0 + of_noise * noise)).square().mean((1, 2, 3))
-        return BaselineLoss((weights[0] * errors).mean(), errors.mean())
+        terms = weights[0] * errors, errors
+        return BaselineLoss(*[term.mean() if reduction == "mean" else term for term in terms])
 
 
 def loss_weights(schedule: Schedule, prediction: str, weighting: str) -> Tensor:

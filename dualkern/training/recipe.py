@@ -8,6 +8,8 @@ from ..schedule import check_count
 from .objective import WEIGHTINGS
 
 PRECISIONS = ("float32", "bfloat16", "float16")
+OBJECTIVES = ("simple", "hybrid", "vlb")
+SCHEDULES = ("linear", "cosine", "learned")
 BY_PRESET: Any = None
 
 _PAPER = {  # Ho et al.'s, which Benny and Wolf follow
@@ -34,6 +36,8 @@ class Recipe:
 
     preset: str = BY_PRESET  # or a diffusers config; "tiny" unless there is an `init`
     prediction: str = "dual"
+    learn_variance: bool = False
+    schedule: str | None = None  # None: linear, or that of `init`
     size: int | None = None
     dropout: float | None = None  # None keeps the network's own
     init: str | None = None
@@ -48,6 +52,8 @@ class Recipe:
     warmup: int = BY_PRESET
     gradient_clip: float = 1.0
     ema_decay: float = BY_PRESET
+    objective: str | None = None  # None: simple, unless a variance or a schedule is learned
+    bound_weight: float = 0.001
     weighting: str = "balanced"
     precision: str = "float32"
     seed: int = 0
@@ -67,7 +73,11 @@ class Recipe:
         for name, default in PRESET_DEFAULTS.get(self.preset, _OTHER).items():
             if getattr(self, name) is BY_PRESET:
                 vars(self)[name] = default
+        if self.objective is None:
+            usual = "hybrid" if self.learn_variance else "simple"
+            vars(self).update(objective="vlb" if self.schedule == "learned" else usual)
         self._check()
+        self._check_objective()
 
     def binding(self) -> dict[str, Any]:
         """The settings that a run keeps from its first step to its last."""
@@ -82,13 +92,14 @@ class Recipe:
         for name, least, most in (("size", 1, 1024), ("accumulate", 1, 4096), ("workers", 0, 256)):
             if getattr(self, name) is not None:
                 check_count(getattr(self, name), name, least, most)
-        for name in ("learning_rate", "gradient_clip"):
+        for name in ("learning_rate", "gradient_clip", "bound_weight"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} must be above 0; got {value}")
         for name in ("ema_decay", "dropout", "label_dropout"):
             if not 0 <= (value := getattr(self, name) or 0) < 1:
                 raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
-        for name, choices in (("weighting", WEIGHTINGS), ("precision", PRECISIONS)):
+        listed = {"weighting": WEIGHTINGS, "precision": PRECISIONS, "objective": OBJECTIVES}
+        for name, choices in (listed | ({"schedule": SCHEDULES} if self.schedule else {})).items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
         if self.freeze_encoder and not self.init:
@@ -97,4 +108,20 @@ class Recipe:
             raise ValueError(
                 f"with init, which brings its own network, preset must be left out or be one of "
                 f"{', '.join(PRESET_DEFAULTS)}; got {self.preset!r}"
+            )
+
+    def _check_objective(self) -> None:
+        if self.learn_variance and self.objective == "simple":
+            raise ValueError("only the bound trains a variance, so objective must be hybrid or vlb")
+        if self.schedule == "learned" and self.objective != "vlb":
+            raise ValueError("only the whole bound trains a schedule, so objective must be vlb")
+        if self.init and self.schedule not in (None, "learned"):
+            raise ValueError("init brings its own schedule, so leave schedule out or learn it")
+        if self.objective != "hybrid" and self.bound_weight != Recipe.bound_weight:
+            raise ValueError(
+                "bound_weight is part of the hybrid objective; choose that, or omit it"
+            )
+        if self.objective == "vlb" and self.weighting != Recipe.weighting:
+            raise ValueError(
+                "the bound weighs timesteps by itself, so leave weighting out with vlb"
             )

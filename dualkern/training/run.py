@@ -36,7 +36,8 @@ def check_run(folder: Path, recipe: Recipe, settings: dict[str, Any]) -> dict[st
     record = read_record(folder / CHECKPOINT, FORMAT_VERSION)
     if not record["step"]:  # nothing to lose: say, a batch was too large for the memory
         return None
-    require_same(folder, record["settings"], settings, "repeat those, or choose another folder")
+    recorded = Recipe().binding() | record["settings"]  # what it does not name was at its default
+    require_same(folder, recorded, settings, "repeat those, or choose another folder")
     return record
 
 
@@ -114,7 +115,7 @@ class Run:
 
     def draw_grid(self) -> None:
         trainer = self.trainer
-        model = trainer.ema.module.model
+        model = trainer.ema.module.trained_model()
         sampler = Sampler(model, min(GRID_STEPS, len(model.schedule)), compile=False, graph=False)
         samples = to_arrays(sampler.sample(GRID_IMAGES).nan_to_num())
         write_grid(samples, self.folder / "samples" / f"{trainer.step:07}.png")
@@ -125,7 +126,7 @@ class Run:
         trainer = self.trainer
         record = {"step": trainer.step, **asdict(trainer.recipe), "data": self.settings["data"]}
         with staged_files(self.folder) as draft:
-            save(trainer.ema.module.model, draft, training=record)
+            save(trainer.ema.module.trained_model(), draft, training=record)
 
     def _exported_step(self) -> int | None:
         path = self.folder / MANIFEST

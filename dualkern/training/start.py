@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..data import Images
 from ..models import Denoiser, load
+from ..models.denoiser import output_channels
 from ..models.digest import model_digest, tensors_digest
 from ..models.unet import PRESETS, build_unet, unet_class, unet_config
 from ..ranks import Ranks
@@ -63,14 +64,14 @@ def new_model(
     from ..models.fused import fuse
 
     channels, *size = shape
-    outputs = 2 * channels + 1 if recipe.prediction == "dual" else channels
+    outputs = output_channels(channels, recipe.prediction, recipe.learn_variance)
     null_class = bool(classes and recipe.label_dropout)
     with seeded(seed_of(recipe.seed, Stream.WEIGHTS), torch.device("cpu")):
         unet = build_unet(origin.config, channels, outputs, size, len(classes) + null_class)
-    schedule, parent = Schedule.linear(), origin.parent
-    if parent is not None:
+    schedule = Schedule.cosine() if recipe.schedule == "cosine" else Schedule.linear()
+    if (parent := origin.parent) is not None:
         schedule = parent.schedule
-        unet.load_state_dict(_inherited(parent, unet.state_dict(), classes))
+        unet.load_state_dict(_inherited(parent, unet.state_dict(), recipe, classes))
     for name, part in unet.named_children():
         if recipe.freeze_encoder and name in ENCODER:
             part.requires_grad_(False)
@@ -79,6 +80,7 @@ def new_model(
         clip=1.0,
         classes=classes,
         null_class=null_class,
+        learned_variance=recipe.learn_variance,
     )
 
 
@@ -96,19 +98,27 @@ def _config_of(parent: Denoiser, recipe: Recipe) -> dict[str, Any]:
             f"{recipe.init} predicts {parent.prediction}, so prediction must be that too; "
             "only an epsilon model can become a dual one"
         )
+    if parent.learned_variance and not recipe.learn_variance:
+        raise ValueError(f"{recipe.init} has a learned variance, so the run needs learn_variance")
     if parent.classes and not recipe.conditional:
         raise ValueError(f"{recipe.init} is class-conditional, so the run must be conditional too")
     return {name: value for name, value in net.config.items() if not name.startswith("_")}
 
 
-def _inherited(parent: Denoiser, fresh: dict[str, Tensor], classes: list[str]) -> dict[str, Tensor]:
+def _inherited(
+    parent: Denoiser, fresh: dict[str, Tensor], recipe: Recipe, classes: list[str]
+) -> dict[str, Tensor]:
     """The parent's weights, with rows added so that the new model begins by doing the same."""
     net: Any = parent.net
     weights = net.state_dict()
-    if len(weights["conv_out.bias"]) != len(fresh["conv_out.bias"]):
-        for name, gate in (("conv_out.weight", 0.0), ("conv_out.bias", FIRST_GATE)):
-            eps = weights[name]
-            weights[name] = torch.cat([torch.zeros_like(eps), eps, torch.full_like(eps[:1], gate)])
+    own = output_channels(channels := net.config.in_channels, parent.prediction, False)
+    for name, gate, small in (("conv_out.weight", 0.0, 0.0), ("conv_out.bias", FIRST_GATE, -1.0)):
+        heads, variance = weights[name][:own], weights[name][own:]
+        if parent.prediction != recipe.prediction:
+            heads = torch.cat([torch.zeros_like(heads), heads, torch.full_like(heads[:1], gate)])
+        if recipe.learn_variance and not parent.learned_variance:
+            variance = torch.full_like(heads[:channels], small)
+        weights[name] = torch.cat([heads, variance])
     if classes:
         name = "class_embedding.weight"
         old, new = weights.get(name), torch.zeros_like(fresh[name])

@@ -7,7 +7,7 @@ from ..ranks import ALONE, Ranks
 from .batches import Batch
 from .ema import Ema
 from .gradients import Gradients
-from .objective import Objective
+from .objective import Trainable
 from .optimizer import Optimizer
 from .recipe import Recipe
 from .seeds import Stream, seed_of
@@ -16,7 +16,7 @@ from .seeds import Stream, seed_of
 class Trainer:
     """A step is `differentiate`, which may be abandoned at any point, and then `update`."""
 
-    def __init__(self, objective: Objective, recipe: Recipe, ranks: Ranks = ALONE) -> None:
+    def __init__(self, objective: Trainable, recipe: Recipe, ranks: Ranks = ALONE) -> None:
         self.objective, self.recipe, self._ranks = objective.train(), recipe, ranks
         self.ema = Ema(objective, recipe.ema_decay)
         self.optimizer = Optimizer(objective, recipe.gradient_clip, recipe.precision == "float16")
@@ -49,6 +49,7 @@ class Trainer:
         self.updating = True
         self.step += 1
         norm = self.optimizer.step(self.learning_rate)
+        self.objective.finish_step()
         self.ema.update(self.step - 1)
         taken = norm.isfinite()
         self.sums[:-2] += torch.where(taken, torch.cat([terms, norm[None]]), 0)

@@ -22,6 +22,7 @@ NETWORK = {
 SETTINGS = {"preset": "net.json", "batch_size": 4, "warmup": 3, "log_every": 4}
 # With every source of randomness, and every file.
 EVERYTHING = {"dropout": 0.1, "flips": True, "conditional": True, "sample_every": 10}
+VARIATIONAL = {"learn_variance": True, "schedule": "learned"}
 
 
 def steps_of(out, steps, data="data.npz", device="cpu", **changes):

@@ -19,9 +19,10 @@ from dualkern.sampling import capture
 from dualkern.training.batches import batches
 from dualkern.training.ema import Ema
 from dualkern.training.optimizer import Optimizer
-from tests.training.runs import EVERYTHING, PATTERN, finish, logged, state, steps_of
+from tests.training.runs import EVERYTHING, PATTERN, VARIATIONAL, finish, logged, state, steps_of
 
 ANYWHERE = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+BOTH_OBJECTIVES = pytest.mark.parametrize("more", [{}, VARIATIONAL], ids=["simple", "bound"])
 
 
 @ANYWHERE
@@ -60,10 +61,11 @@ def test_a_seed_repeats_and_the_callers_generator_is_untouched():
         assert first == finish("b", 3, **EVERYTHING) != finish("c", 3, seed=1, **EVERYTHING)
 
 
-def test_the_objective_compiles_into_the_same_curve(monkeypatch):
+@BOTH_OBJECTIVES
+def test_the_objective_compiles_into_the_same_curve(monkeypatch, more):
     # Without Inductor, whose C++ takes a minute to build.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    assert finish("a", 2, compile=True) == pytest.approx(finish("b", 2), rel=1e-4)
+    assert finish("a", 2, compile=True, **more) == pytest.approx(finish("b", 2, **more), rel=1e-4)
 
 
 def test_uneven_turns_add_up_to_the_whole_batch():
@@ -155,13 +157,14 @@ def test_grids_and_tensorboard():
     assert events.Tags()["images"] == ["samples"]
 
 
-def test_nothing_is_read_back_between_lines_of_the_log():
+@BOTH_OBJECTIVES
+def test_nothing_is_read_back_between_lines_of_the_log(more):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments=(), options=None):
             seen.add(op.overloadpacket.__name__)
             return op(*arguments, **options or {})
 
-    seen, steps = set(), steps_of("run", 4, **EVERYTHING)
+    seen, steps = set(), steps_of("run", 4, **EVERYTHING | more)
     next(steps)
     with Watch():
         next(steps)
@@ -193,13 +196,14 @@ class Recording(TorchDispatchMode):
 
 
 @ANYWHERE
-def test_a_replayed_step_equals_a_plain_one(where, monkeypatch):
+@BOTH_OBJECTIVES
+def test_a_replayed_step_equals_a_plain_one(where, monkeypatch, more):
     real, made = capture.capture if where == "cuda" else Recording, []
     monkeypatch.setattr(capture, "capture", lambda *a: made.append(real(*a)) or made[0])
     curves = []
     for captures in (False, True):
         monkeypatch.setattr(capture, "can_capture", lambda device, answer=captures: answer)
-        curves.append(finish(str(captures), 4, device=where, accumulate=2, **EVERYTHING))
+        curves.append(finish(str(captures), 4, device=where, accumulate=2, **EVERYTHING | more))
     assert len(made) == 1 and curves[1] == pytest.approx(curves[0], rel=1e-3)
     moments = [state(run, "optimizer.mean") for run in ("False", "True")]
     assert (moments[1] - moments[0]).norm() < 1e-2 * moments[0].norm()

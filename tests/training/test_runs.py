@@ -21,7 +21,16 @@ from dualkern.training import run as runs
 from dualkern.training.objective import Objective
 from dualkern.training.optimizer import Optimizer
 from tests.processes import TWO_RANKS, contents, python
-from tests.training.runs import EVERYTHING, command, finish, logged, saved_step, state, steps_of
+from tests.training.runs import (
+    EVERYTHING,
+    VARIATIONAL,
+    command,
+    finish,
+    logged,
+    saved_step,
+    state,
+    steps_of,
+)
 
 STORED = Path(__file__).parents[1] / "fixtures" / "run-1"
 
@@ -51,7 +60,7 @@ def no_thread_of_the_hosts_outlives_python():
 import dualkern as dk
 from dualkern import ranks
 from dualkern.sampling.job import sample_to
-from tests.training.runs import EVERYTHING, finish, saved_step, steps_of
+from tests.training.runs import EVERYTHING, VARIATIONAL, finish, saved_step, steps_of
 
 finish("unbroken", 12, **EVERYTHING)
 try:
@@ -63,6 +72,8 @@ except KeyboardInterrupt:
 assert len(finish("broken", 12, **EVERYTHING)) == 5
 sample_to(dk.Sampler(dk.load("broken"), 2), "samples.npz", 4, batch_size=2)
 finish("two", 4, accumulate=2)
+finish("bound", 1, accumulate=2, **VARIATIONAL)
+finish("bound", 3, accumulate=2, **VARIATIONAL)
 """
 
 
@@ -277,3 +288,7 @@ def test_two_ranks_train_stop_continue_and_sample_and_one_rank_goes_on():
     alone = finish("one", 6)
     assert logged("two")[0] == pytest.approx(logged("one")[0], rel=1e-4)
     assert finish("two", 6) == pytest.approx(alone[4:], rel=1e-4)
+
+    finish("bound alone", 3, **VARIATIONAL)
+    histories = (state(run, "weights.importance") for run in ("bound", "bound alone"))
+    torch.testing.assert_close(*histories, rtol=1e-3, atol=0)
