@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from .device import add_device_options, chosen_device
+from .eval_bound import add_bound_options, run_bound
 from .models import add_model_options, add_sampler_options, chosen_sampler
 
 
@@ -10,7 +11,8 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "eval",
         help="score a model, or saved images, against a data set",
-        description="FID, KID, precision and recall. MODEL may also be a folder or file of images.",
+        description="FID, KID, precision and recall, for which MODEL may also be a folder or file "
+        "of images; or, with --bound, bits per dimension.",
     )
     add_model_options(parser)
     add = parser.add_argument
@@ -24,25 +26,32 @@ def add_to(commands: Any) -> None:
     add("--extractor-dtype", choices=["float32", "bfloat16"], default="float32")
     add("--jpeg", action="store_true", help="compress the samples, to match data stored as JPEG")
     add("--json", type=Path, metavar="FILE", help="write the scores and their settings")
-    add("--overwrite", action="store_true", help="replace --json if it exists")
+    add("--overwrite", action="store_true", help="replace --json and --plot if they exist")
     add_sampler_options(parser)
     add_device_options(parser)
-    parser.set_defaults(run=run)
+    add_bound_options(parser)
+    parser.set_defaults(run=run, default_of=parser.get_default)
 
 
 def run(options: argparse.Namespace) -> None:
+    for path in (options.json, options.plot):
+        if path and path.exists() and not (options.overwrite and path.is_file()):
+            raise FileExistsError(f"{path} already exists; choose another or pass --overwrite")
+    if options.bound:
+        run_bound(options)
+    elif options.plot or options.bound_steps is not None:
+        raise ValueError("--plot and --bound-steps need --bound")
+    else:
+        _run_scores(options)
+
+
+def _run_scores(options: argparse.Namespace) -> None:
     import torch
 
     from ..evaluation import Extractor, evaluate
     from ..models.sources import names_a_model
     from ..storage import write_json
 
-    if (
-        options.json
-        and options.json.exists()
-        and not (options.overwrite and options.json.is_file())
-    ):
-        raise FileExistsError(f"{options.json} already exists; choose another or pass --overwrite")
     with chosen_device(options) as device:
         samples = chosen_sampler(options, device) if names_a_model(options.model) else options.model
         dtype = getattr(torch, options.extractor_dtype)
