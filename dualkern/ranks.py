@@ -70,10 +70,13 @@ def join_ranks(device: torch.device) -> Ranks:
 def own_device(device: torch.device | str) -> torch.device:
     """Under torchrun, a GPU without an index is this process's own."""
     device = torch.device(device)
+    found = torch.accelerator.current_accelerator()
+    if device.type not in ("cpu", "meta", "cuda", found and found.type):
+        raise ValueError(f"device {device}: this torch has no such device; use cpu or cuda")
     if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device {device}: torch sees {torch.cuda.device_count()} GPUs")
+        raise ValueError(f"device {device}: torch sees {torch.cuda.device_count()} GPUs; use cpu")
     return torch.empty(0, device=device).device
 
 

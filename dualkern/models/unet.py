@@ -1,14 +1,17 @@
 """diffusers' UNet2DModel: presets, and its files. diffusers is imported only when needed."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import signature
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from ..storage import read_json
+from ..storage import blamed_on, read_json
 
 _DDPM = {  # where Ho et al.'s network departs from diffusers' defaults
     "attention_head_dim": None,
@@ -85,7 +88,9 @@ def build_unet(
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
         config["sample_size"] = height if height == width else (height, width)
-    unet = unet_class()(**config)
+    with blamed_on("the network's config", "compare it with diffusers' UNet2DModel"):
+        _check_numbers(config)
+        unet = unet_class()(**config)
     if shape := sample_shape(unet):
         _check_sides(unet, *shape[1:])
     return unet
@@ -101,18 +106,62 @@ def _check_sides(unet: Any, height: int, width: int) -> None:
 
 
 def read_unet(folder: Path) -> Any:
-    kind = read_json(folder / "config.json").get("_class_name")
-    if kind != "UNet2DModel":
+    config = read_json(folder / "config.json")
+    if (kind := config.get("_class_name")) != "UNet2DModel":
         raise ValueError(
             f"{folder} holds a {kind}, and only a UNet2DModel can be loaded; "
             "wrap other networks in dualkern.Denoiser"
         )
-    unet, report = unet_class().from_pretrained(
-        folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"the weights in {folder} lack {sorted(report['missing_keys'])[0]}")
+    files = [path for path in folder.glob("diffusion_pytorch_model*.safetensors*") if path.exists()]
+    if not any(path.name.startswith("diffusion_pytorch_model.safetensors") for path in files):
+        raise FileNotFoundError(
+            f"{folder} has no diffusion_pytorch_model.safetensors; fetch it again, or save a .bin "
+            "file anew with diffusers, since pickles are not read"
+        )
+    try:
+        with blamed_on(folder / "config.json"):
+            unet = _from_pretrained(config, files)
+    except OSError as error:
+        raise OSError(
+            f"the weights in {folder} are damaged or incomplete; fetch them again"
+        ) from error
+    unet.register_to_config(_name_or_path=folder.name)
     return unet.to(memory_format=torch.channels_last)
+
+
+def _from_pretrained(config: dict[str, Any], files: list[Path]) -> Any:
+    """Through a copy of the config, since diffusers reads only UTF-8 without a byte order mark."""
+    _check_numbers(config)
+    with TemporaryDirectory() as view, _quiet_diffusers():
+        Path(view, "config.json").write_text(json.dumps(config))
+        for path in files:
+            Path(view, path.name).symlink_to(path.resolve())
+        unet, report = unet_class().from_pretrained(
+            view, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
+        )
+    for kind, verb in (("missing_keys", "lack"), ("unexpected_keys", "also hold")):
+        if report[kind]:
+            raise ValueError(f"the weights {verb} {min(report[kind])}")
+    return unet
+
+
+def _check_numbers(config: Mapping[str, Any]) -> None:
+    """diffusers would take these as they come, and fail only once the network runs."""
+    for name, parameter in signature(unet_class().__init__).parameters.items():
+        if isinstance(parameter.default, int | float) and isinstance(config.get(name), str | list):
+            raise ValueError(f"{name} must be like {parameter.default!r}; got {config[name]!r}")
+
+
+@contextmanager
+def _quiet_diffusers() -> Iterator[None]:
+    from diffusers.utils import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
 
 
 def sample_shape(unet: Any) -> tuple[int, ...] | None:

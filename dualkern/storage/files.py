@@ -74,11 +74,33 @@ def write_json(path: Path, content: Any) -> None:
         draft.write_text(text, "utf-8", "backslashreplace")
 
 
+@contextmanager
+def blamed_on(
+    path: Path | str, remedy: str = "undo any edit to it, or fetch it again"
+) -> Iterator[None]:
+    """For code that builds from a file's contents, which a wrong value can break in any way."""
+    try:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        AttributeError,
+        RuntimeError,
+        AssertionError,
+    ) as error:
+        cause = " ".join(str(error).split("\n")[:2]).expandtabs(0).strip()
+        raise ValueError(f"{path} cannot be used ({cause}); {remedy}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+        raise ValueError(
+            f"{path} is not valid JSON ({error}); mend it or fetch it again"
+        ) from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
