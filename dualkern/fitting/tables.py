@@ -13,6 +13,10 @@ from ..sampling import Sampler
 from .bands import distance, nearest_combination
 from .teacher import Teacher
 
+# A last step from more noise than this, beside a signal of 1, comes nearer to the teacher by
+# passing some of that noise on as texture, which shows as grain in flat areas.
+MOST_NOISE_LAST = 0.5
+
 
 class Fit(NamedTuple):
     timesteps: list[int]
@@ -60,6 +64,8 @@ def search_timesteps(
     height = np.linspace(1, 0, steps)  # 1 at the first step
     best = np.interp(start, known, places)
     moves = [0.25 * last * (1 - height), -0.05 * first * height, -0.1 * height * (1 - height)]
+    quiet = model.schedule.alphas_cumprod >= 1 / (1 + MOST_NOISE_LAST**2)
+    highest_last = max(start[-1], int(quiet.sum()) - 1)
     distances: dict[tuple[int, ...], float] = {}
 
     def timesteps_at(place: np.ndarray) -> list[int]:
@@ -70,7 +76,9 @@ def search_timesteps(
         if tuple(timesteps) not in distances:
             if len(distances) >= trials or (np.diff(timesteps) >= 0).any():
                 return np.inf
-            distances[tuple(timesteps)] = fit_table(model, teacher, timesteps).distance
+            grainy = timesteps[-1] > highest_last
+            found = np.inf if grainy else fit_table(model, teacher, timesteps).distance
+            distances[tuple(timesteps)] = found
             tried()
         return distances[tuple(timesteps)]
 

@@ -7,6 +7,8 @@ import torch
 import dualkern as dk
 from dualkern.cli import main
 from dualkern.fitting.bands import band_products, distance, nearest_combination
+from dualkern.models.sources import BUNDLED
+from dualkern.models.tables import read_table, table_paths
 from tests import paper
 from tests.fused.networks import unet
 from tests.helpers import SCHEDULE
@@ -72,6 +74,7 @@ def test_conditioning_takes_turns_and_the_table_serves_other_values(guidance, un
 def test_the_search_improves_the_timesteps():
     first, searched = (dk.tune(dk.load(), 3, num=4, trials=n)[3] for n in (1, 5))
     assert first.timesteps == SCHEDULE.timesteps(3, "tapered") != searched.timesteps
+    assert SCHEDULE.alphas_cumprod[searched.timesteps[-1]] >= 0.8  # or the images are grainy
     assert searched.record["distance"]["tuned"] < first.record["distance"]["tuned"]
 
 
@@ -139,3 +142,13 @@ def test_bad_settings_are_named(options, message):
 def test_a_model_that_gives_nan_is_named():
     with pytest.raises(FloatingPointError, match="NaN"):
         dk.tune(dk.Denoiser(lambda x, t: x * torch.nan, SCHEDULE, "sample", (1, 4, 4)), 2)
+
+
+@pytest.mark.filterwarnings("error:.*other weights")
+def test_the_bundled_tables():
+    model = dk.load()
+    cifar10 = [read_table(path) for path in table_paths(BUNDLED / "cifar10")]
+    assert model.tables.keys() == {len(table.timesteps) for table in cifar10} == {3, 5, 10}
+    wanted = dk.Sampler(model, 32).sample(8)
+    tuned, untuned = (dk.Sampler(model, 3, solver).sample(8) for solver in (None, "unipc"))
+    assert distance(tuned, wanted, 1) < 0.7 * distance(untuned, wanted, 1)
