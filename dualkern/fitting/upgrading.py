@@ -121,6 +121,7 @@ def _loss(net: Upgraded, batch: Examples) -> Tensor:
     x0, noise, t, *taps = batch
     x_t = q_sample(x0, noise, t, net.schedule)
     heads = net.heads_from_normalized(x_t, t, Taps(*(tap.float() for tap in taps)))
+    heads = heads[:, : 2 * x0.shape[1] + 1]  # without a learned variance
     # A step to the clean image has B = 1, so the gate learns at every timestep.
     return dual_step_loss(heads, x0, noise, t, -1, net.schedule, weights=(1, 0, 1))[1].total
 

@@ -51,6 +51,15 @@ def test_a_v_model_keeps_its_estimate():
     assert error(found, dk.Sampler(original, 3)(X)) < 1e-4
 
 
+def test_a_learned_variance_is_passed_on():
+    original = dk.Denoiser(
+        unet(out_channels=6), SCHEDULE, "epsilon", (3, 8, 8), clip=1.0, learned_variance=True
+    )
+    dk.upgrade(original, out="dual", num=4)
+    found = dk.Sampler(dk.load("dual"), 3, "ddpm", gate="eps").sample(2)
+    assert error(found, dk.Sampler(original, 3, "ddpm").sample(2)) < 1e-4
+
+
 def test_the_adapter_traces_as_one_graph_in_half_precision(monkeypatch):
     compile, model = torch.compile, dk.upgrade(base(), num=20)
     monkeypatch.setattr(

@@ -118,7 +118,7 @@ def test_a_hub_name_downloads_and_a_missing_path_does_not(tmp_path, monkeypatch)
         "huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or folder
     )
     assert dk.load("google/ddpm-cifar10-32").prediction == "epsilon"
-    with pytest.raises(FileNotFoundError, match=r"not a folder or a bundled model \(fashion"):
+    with pytest.raises(FileNotFoundError, match=r"not a folder or a bundled model \(cifar10"):
         dk.load("./runs/typo")
     assert asked == ["google/ddpm-cifar10-32"]
 

@@ -113,7 +113,8 @@ class Upgraded(nn.Module):
         """
         levels = self.schedule.levels_on(x_t.device)[t + 1].to(working_dtype(x_t))
         signal, spread = (levels[:, column].view(-1, 1, 1, 1) for column in (SIGNAL, SPREAD))
-        eps = taps.out if self.prediction == "epsilon" else spread * x_t + signal * taps.out
+        out, variance = taps.out.tensor_split([x_t.shape[1]], 1)  # most U-Nets learn no variance
+        eps = out if self.prediction == "epsilon" else spread * x_t + signal * out
         added = self.adapter(taps.fine, taps.coarse, t / len(self.schedule))
         x0 = signal * (x_t - spread * eps) + spread * added[:, :-1]
-        return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:])], 1)
+        return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:], variance)], 1)
