@@ -34,9 +34,7 @@ class Gradients:
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         self._module: Any = objective
         if self._shared:
-            self._module = DistributedDataParallel(
-                objective, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            self._module = DistributedDataParallel(objective, gradient_as_bucket_view=True)
         self._forward = (
             torch.compile(self._module, dynamic=False) if recipe.compile else self._module
         )

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..bound import draw_timesteps, prior_bits, timestep_bits
+from ..coefficients import SPREAD
 from ..learned_schedule import LearnedSchedule
 from ..models import Denoiser
 from ..ops import ddim_step, q_sample
@@ -12,6 +13,8 @@ from ..schedule import Schedule
 from .importance import Importance
 from .objective import Objective, Trainable
 from .recipe import Recipe
+
+VARIANCE_WEIGHT, NARROWEST_RANGE = 0.03, 0.002
 
 
 class BoundLoss(NamedTuple):
@@ -33,6 +36,8 @@ def objective_for(model: Denoiser, recipe: Recipe) -> Trainable:
 class BoundObjective(Objective):
     """The bound alone, or the squared errors and a small multiple of it."""
 
+    boosts: Tensor
+
     def __init__(self, model: Denoiser, recipe: Recipe) -> None:
         super().__init__(model, recipe.weighting)
         if model.schedule.last_timestep(model.prediction) < max(len(model.schedule) - 1, 1):
@@ -42,6 +47,8 @@ class BoundObjective(Objective):
             )
         self.terms, self.hybrid = BoundLoss, recipe.objective == "hybrid"
         self.bound_weight = recipe.bound_weight if self.hybrid else 1.0
+        boosts = _variance_boosts(model.schedule) * (recipe.weighting != "paper")
+        self.register_buffer("boosts", boosts.float(), persistent=False)
         self.importance = Importance(len(model.schedule))
         self.learned = LearnedSchedule(model.schedule) if recipe.schedule == "learned" else None
 
@@ -54,11 +61,13 @@ class BoundObjective(Objective):
         x_t = q_sample(x0, noise, t, schedule)
         out, variance = model.split(model(x_t, t, **cond), x_t)
         estimate = ddim_step(out, x_t, t, -1, schedule, model.prediction)
-        if self.hybrid and variance is not None:
+        if stops_mean := self.hybrid and variance is not None:
             estimate = estimate.detach()  # the squared errors train the mean
         bits = timestep_bits(x0, estimate, variance, t, schedule)
 
         losses = self.bound_weight * bits
+        if stops_mean:  # adds to the variance's gradient, and nothing to the value
+            losses = losses + self.boosts[t] * (bits - bits.detach())
         if self.hybrid:
             losses = losses + self.errors(out, x0, noise, t, "none").total / len(schedule)
         self.importance.record(t, losses)
@@ -77,3 +86,14 @@ class BoundObjective(Objective):
         if self.learned is not None:
             self.model.schedule = self.learned.fixed()
         return self.model
+
+
+def _variance_boosts(schedule: Schedule) -> Tensor:
+    """Weights of the denoising terms that teach v alike at each t, without moving its optimum.
+
+    A term's pull on v falls with the square of log(β/β̃). Under the bound alone v drifts at most
+    timesteps, which costs the bound nothing, but leaves noise in samples of few steps.
+    """
+    ranges = 2 * schedule.levels[1:, SPREAD].log().diff()
+    boosts = VARIANCE_WEIGHT / (ranges.square() + NARROWEST_RANGE**2) / len(schedule)
+    return nn.functional.pad(boosts, (1, 0))

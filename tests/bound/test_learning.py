@@ -56,6 +56,18 @@ def test_the_hybrid_objective_leaves_the_mean_to_the_squared_errors():
     assert found[:, 7:].flatten(1).any(1).all()
 
 
+@pytest.mark.parametrize(("weighting", "alike"), [("balanced", True), ("paper", False)])
+def test_a_variance_is_taught_as_firmly_at_middle_timesteps_as_at_early_ones(weighting, alike):
+    v, x0 = torch.ones(1000, requires_grad=True), torch.zeros(1000, 1, 1, 1)
+    objective = BoundObjective(
+        exact_model("sample", SCHEDULE, v), dk.Recipe(learn_variance=True, weighting=weighting)
+    )
+    probabilities = objective.importance.probabilities()
+    objective(x0, x0, probabilities.cumsum(0) - probabilities / 2).total.backward()
+    pull = v.grad * probabilities
+    assert (pull[1:] > 0).all() and (pull[200] > pull[20] / 2) == alike
+
+
 def test_importance_sampling_keeps_the_mean_and_narrows_the_spread():
     objective = BoundObjective(exact_model("epsilon", SCHEDULE), dk.Recipe(objective="vlb"))
     x0, noise = pixels(4000, 4), random_images((4000, 1, 4, 4), seed=1)[1].double()
