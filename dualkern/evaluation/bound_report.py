@@ -96,13 +96,13 @@ def plot_bound(results: dict[str, dict[str, Any]], path: str | PathLike[str]) ->
         drawn = {t: x for t, x in enumerate(result["by_timestep"]) if t and x is not None}
         t, terms = torch.tensor(list(drawn)), torch.tensor(list(drawn.values()))
         label = name.encode(errors="replace").decode().replace("$", r"\$")
-        left.plot(t, terms, lw=1)
+        left.plot(t, terms, lw=1, label=f"{label}: {result['total']:.2f}")
         # A timestep that was never drawn counts as the next that was.
         summed = (terms * t.diff(prepend=t.new_zeros(1))).cumsum(0)
-        right.plot(t, result["reconstruction"] + summed, label=f"{label}: {result['total']:.2f}")
+        right.plot(t, result["reconstruction"] + summed)
     left.set(ylabel="denoising term, bits per dimension", xscale="log", yscale="log")
     right.set(ylabel="reconstruction + the terms up to here", ylim=(0, None))
-    right.legend()
+    left.legend(loc="lower left")
     for axes in (left, right):
         axes.set(xlabel="timestep")
         axes.grid(alpha=0.3)
