@@ -14,6 +14,8 @@ from .coefficients import SIGNAL, level_table
 
 SPACINGS = ("trailing", "leading", "linspace", "quadratic", "logsnr", "tapered")
 MAX_BETA = 0.999
+# Limits for counts of these names, wherever they are given: more is a slip, and would only hang.
+_LARGEST = {"num": 10**7, "data_num": 10**8, "batch_size": 1 << 20, "num_timesteps": 10**6}
 
 
 class Schedule:
@@ -148,6 +150,7 @@ class Schedule:
 
 
 def check_count(value: int, name: str, least: int = 1, most: float = math.inf) -> None:
+    most = min(most, _LARGEST.get(name, most))
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be a whole number {limits}; got {value!r}")

@@ -11,7 +11,8 @@ from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from ..coefficients import SIGNAL, SPREAD
+from ..bound import noise_scale
+from ..coefficients import SIGNAL
 from ..ops import ddim_step, q_sample
 from ..ops.checks import check_eta
 from ..schedule import Schedule, check_count
@@ -148,7 +149,8 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
                 x0 if rederive else raw, sample, t, t_prev, schedule, "sample", eta, noise
             )
             if not rederive:
-                x_prev = x_prev + (self._level(SIGNAL, t_prev, sample) * (x0 - raw)).to(x_prev)
+                signal = schedule.levels_on(t.device)[:, SIGNAL].take(t_prev + 1)
+                x_prev = x_prev + _by_sample(signal.to(x_prev), x_prev) * (x0 - raw)
         else:
             x_prev = ddim_step(
                 *(out, sample, t, t_prev, schedule, prediction, eta, noise, clip),
@@ -182,13 +184,8 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
         """The step scales noise by the small variance; this makes up the difference."""
         if variance is None and self.config.variance_type != "fixed_large":
             return noise
-        now, then = (self._level(SPREAD, at, noise) for at in (t, t_prev))
-        ratio = torch.where(then > 0, now / then, 1)
-        return noise * (ratio if variance is None else ratio ** ((variance + 1) / 2))
-
-    def _level(self, column: int, t: Tensor, like: Tensor) -> Tensor:
-        levels = self.schedule.levels_on(t.device)[:, column].take(t + 1)
-        return _by_sample(levels.float().to(like.device), like)
+        variance = torch.ones_like(noise) if variance is None else variance
+        return noise * noise_scale(variance, t, t_prev, self.schedule.levels_on(noise.device))
 
 
 def _as_output(x_prev: Tensor, x0: Tensor) -> DDIMSchedulerOutput:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..learned_schedule import DifferentiableSchedule
 from ..ops import Heads
 from ..ops.checks import check_clip, check_prediction, check_schedule
-from ..schedule import Schedule
+from ..schedule import Schedule, check_count
 from .tables import Table
 
 
@@ -50,6 +50,8 @@ class Denoiser(nn.Module):
             raise TypeError("a model's schedule is constant; pass the learned schedule's .fixed()")
         check_prediction(prediction)
         check_clip(clip, "rederive")
+        for side in () if shape is None else shape:
+            check_count(side, "each of shape")
         self.net, self.schedule, self.prediction = net, schedule, prediction
         self.shape = None if shape is None else tuple(shape)
         self.clip, self.channel_dim = clip, channel_dim

@@ -10,9 +10,9 @@ from typing import Any
 import safetensors.torch
 
 from ..schedule import Schedule
-from ..storage import read_versioned, require_unused, staged, write_json
+from ..storage import blamed_on, read_versioned, require_unused, staged, write_json
 from ..storage.tensors import read_into, read_record, write_tensors
-from .denoiser import Denoiser
+from .denoiser import Denoiser, output_channels
 from .digest import model_digest
 from .tables import TABLES, read_table, table_paths, write_table
 from .unet import read_unet, sample_shape, unet_class
@@ -94,16 +94,30 @@ def read_model(folder: Path, load_base: Callable[[str | Path], Denoiser]) -> Den
         raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
     if "base" in manifest:
         net = _read_upgraded(folder, manifest, load_base)
-        schedule = net.schedule
     else:
-        schedule, net = Schedule(manifest["alphas_cumprod"]), read_unet(folder / "unet")
-    return Denoiser(
-        *(net, schedule, manifest["prediction"], manifest["shape"]),
-        clip=manifest["clip"],
-        classes=manifest.get("classes", ()),
-        null_class=manifest.get("null_class", False),
-        learned_variance=manifest.get("learned_variance", False),
-    )
+        net = read_unet(folder / "unet")
+    with blamed_on(path):
+        model = Denoiser(
+            net,
+            net.schedule if "base" in manifest else Schedule(manifest["alphas_cumprod"]),
+            *(manifest["prediction"], manifest["shape"]),
+            clip=manifest["clip"],
+            classes=manifest.get("classes", ()),
+            null_class=manifest.get("null_class", False),
+            learned_variance=manifest.get("learned_variance", False),
+        )
+        if "base" not in manifest:
+            _check_fit(model, net.config)
+    return model
+
+
+def _check_fit(model: Denoiser, config: Any) -> None:
+    wanted = output_channels(config.in_channels, model.prediction, model.learned_variance)
+    if config.out_channels != wanted:
+        raise ValueError(f"it calls for {wanted} outputs, and the U-Net has {config.out_channels}")
+    labels = len(model.classes) + model.null_class
+    if config.class_embed_type is None and labels > (config.num_class_embeds or 0):
+        raise ValueError(f"it has {labels} labels, and the U-Net {config.num_class_embeds or 0}")
 
 
 def _read_upgraded(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..schedule import Schedule
-from ..storage import read_json
+from ..storage import blamed_on, read_json
 from .denoiser import Denoiser, output_channels
 from .unet import read_unet, sample_shape
 
@@ -40,7 +40,9 @@ def read_pipeline(
             )
     if config.get("thresholding"):
         raise ValueError(f"{folder} asks for dynamic thresholding, which is not supported")
-    schedule = schedule_from_config(config) if schedule is None else schedule
+    if schedule is None:
+        with blamed_on(scheduler_file or folder):
+            schedule = schedule_from_config(config)
     unet = read_unet(unet_file.parent)
 
     channels, outputs = unet.config.in_channels, unet.config.out_channels
