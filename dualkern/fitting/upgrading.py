@@ -14,8 +14,10 @@ from ..models import Denoiser, load, save
 from ..models.digest import model_digest
 from ..models.fused import FusedUnet, can_fuse_whole
 from ..models.fused.adapter import Taps, Upgraded
+from ..models.fused.engines import engine_for
 from ..models.sources import lasting_name
 from ..ops import dual_step_loss, q_sample
+from ..ops.norm import normalize
 from ..sampling import Sampler
 from ..sampling.guidance import class_labels
 from ..schedule import check_count
@@ -118,12 +120,18 @@ def _fit(net: Upgraded, source: Source, num: int, generator: torch.Generator) ->
 
 
 def _loss(net: Upgraded, batch: Examples) -> Tensor:
-    x0, noise, t, *taps = batch
+    x0, noise, t, out, fine, coarse = batch
     x_t = q_sample(x0, noise, t, net.schedule)
-    heads = net.heads_from_normalized(x_t, t, Taps(*(tap.float() for tap in taps)))
-    heads = heads[:, : 2 * x0.shape[1] + 1]  # without a learned variance
+    added = net.adapter(engine_for(x0), fine.float(), coarse.float(), net.time_terms(t))
+    heads = net.heads(x_t, t, out, added)[:, : 2 * x0.shape[1] + 1]  # without a learned variance
     # A step to the clean image has B = 1, so the gate learns at every timestep.
     return dual_step_loss(heads, x0, noise, t, -1, net.schedule, weights=(1, 0, 1))[1].total
+
+
+def _kept(net: Upgraded, taps: Taps) -> tuple[Tensor, ...]:
+    """Normalised first, so that bfloat16 is precise enough."""
+    pairs = zip((taps.fine, taps.coarse), net.norms(), strict=True)
+    return taps.out.clone(), *(normalize([tap], norm).bfloat16() for tap, norm in pairs)
 
 
 def _pools(
@@ -141,11 +149,9 @@ def _pools(
         noise = torch.randn(x0.shape, generator=generator).to(device)
         t = torch.randint(count, (len(x0),), generator=generator).to(device)
         with torch.no_grad():
-            turns = [
-                (taps.out.clone(), *(tap.bfloat16() for tap in net.normalized(taps)[1:]))
-                for _, _, taps in fused.turns(q_sample(x0, noise, t, net.schedule), t, labels)
-            ]
-        columns = x0, noise, t, *map(torch.cat, zip(*turns, strict=True))
+            turns = fused.turns(q_sample(x0, noise, t, net.schedule), t, labels)
+            kept = [_kept(net, taps) for _, _, taps in turns]
+        columns = x0, noise, t, *map(torch.cat, zip(*kept, strict=True))
         pool += [Examples(*one) for one in zip(*(x.split(1) for x in columns), strict=True)]
         if len(pool) * sum(x.nbytes for x in pool[0]) >= POOL_BYTES:
             yield pool

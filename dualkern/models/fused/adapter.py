@@ -1,5 +1,7 @@
 """A small head that gives a frozen ε or v U-Net the two outputs that it lacks: x̂ and the gate."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +13,20 @@ from ...backends.norm import Norm
 from ...backends.reference import working_dtype
 from ...coefficients import SIGNAL, SPREAD
 from ...ops.conv import channels_last
-from ...ops.norm import normalize
 from ...schedule import Schedule
 from .blocks import filter_of, norm_of
-from .engines import engine_for
+from .engines import Engine, engine_for
 
 WIDTH, TIME_BUMPS, EPS = 32, 16, 1e-5
 
 
 class Taps(NamedTuple):
-    """What a U-Net's forward leaves for the adapter."""
+    """A U-Net's output, what the adapter reads of it, and what the adapter makes of that."""
 
     out: Tensor
     fine: Tensor  # the last block's output
     coarse: Tensor  # the last upsampler's input
+    added: Tensor  # x̂'s own part, then the gate's logit
 
 
 def last_upsampler(unet: Any) -> Any:
@@ -49,24 +51,32 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.last.weight)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, fine: Tensor, coarse: Tensor, time: Tensor) -> Tensor:
-        """`time` runs from 0 to 1. Returns x̂'s own part, then the gate's logit."""
-        # Steps crowd near t = 0, so the bumps do too.
-        offsets = time.sqrt()[:, None] * (TIME_BUMPS - 1) - torch.arange(
-            TIME_BUMPS, device=time.device
-        )
-        terms = ((-offsets.square() / 2).exp()[:, :, None] * self.terms).sum(1)
+    def time_terms(self, time: Tensor) -> Tensor:
+        """`time` runs from 0 to 1. Steps crowd near 0, so the bumps do too."""
+        centres = torch.arange(TIME_BUMPS, device=time.device)
+        bumps = (-(time.sqrt()[:, None] * (TIME_BUMPS - 1) - centres).square() / 2).exp()
+        terms = list((bumps[:, :, None] * self.terms).sum(1).split(self._term_sizes, 1))
+        terms[0], terms[2] = 1 + terms[0], 1 + terms[2]
+        return torch.cat(terms, 1)
+
+    def forward(
+        self,
+        engine: Engine,
+        fine: Tensor,
+        coarse: Tensor,
+        terms: Tensor,
+        norms: Sequence[Norm | None] = (None, None),  # of the two inputs, unless they are done
+    ) -> Tensor:
         *modulation, shift = terms.split(self._term_sizes, 1)
         first, second = (
-            Norm(None, 1 + gain, bias, 1, EPS, True)
-            for gain, bias in (modulation[:2], modulation[2:])
+            Norm(None, gain, bias, 1, EPS, True) for gain, bias in (modulation[:2], modulation[2:])
         )
-        engine = engine_for(fine)
-        coarse = engine.conv([coarse], [Filter(self.from_coarse.weight)])
-        enlarged = channels_last(F.interpolate(coarse, scale_factor=2.0))
-        hidden = engine.conv([fine], [filter_of(self.from_fine)], residual=enlarged)
+        coarse = engine.conv([coarse], [Filter(self.from_coarse.weight)], norms[1])
+        enlarged = engine.apply(partial(F.interpolate, scale_factor=2.0), coarse)
+        hidden = engine.conv([fine], [filter_of(self.from_fine)], norms[0], residual=enlarged)
         hidden = engine.conv([hidden], [filter_of(self.middle)], first, residual=hidden)
-        return engine.conv([hidden], [filter_of(self.last)], second) + shift[:, :, None, None]
+        last = engine.conv([hidden], [filter_of(self.last)], second)
+        return engine.apply(torch.add, last, shift[:, :, None, None])
 
 
 class Upgraded(nn.Module):
@@ -82,9 +92,6 @@ class Upgraded(nn.Module):
         )
 
     def forward(self, x_t: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        return self.heads(x_t, t, self.tap(x_t, t, class_labels))
-
-    def tap(self, x_t: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Taps:
         """Through diffusers' own forward. FusedUnet has a faster way."""
         seen: list[Tensor] = []
 
@@ -96,25 +103,25 @@ class Upgraded(nn.Module):
             self.unet.conv_norm_out.register_forward_pre_hook(keep),
         ):
             out = self.unet(x_t, t, class_labels).sample
-        return Taps(out, channels_last(seen[1]), channels_last(seen[0]))
+        coarse, fine = map(channels_last, seen)
+        added = self.adapter(engine_for(fine), fine, coarse, self.time_terms(t), self.norms())
+        return self.heads(x_t, t, out, added)
 
-    def heads(self, x_t: Tensor, t: Tensor, taps: Taps) -> Tensor:
-        return self.heads_from_normalized(x_t, t, self.normalized(taps))
+    def time_terms(self, t: Tensor) -> Tensor:
+        return self.adapter.time_terms(t / len(self.schedule))
 
-    def normalized(self, taps: Taps) -> Taps:
-        fine = normalize([taps.fine], norm_of(self.unet.conv_norm_out))
-        plain = Norm(None, None, None, self.unet.conv_norm_out.num_groups, EPS, False)
-        return Taps(taps.out, fine, normalize([taps.coarse], plain))
+    def norms(self) -> tuple[Norm, Norm]:
+        last = self.unet.conv_norm_out
+        return norm_of(last), Norm(None, None, None, last.num_groups, EPS, False)
 
-    def heads_from_normalized(self, x_t: Tensor, t: Tensor, taps: Taps) -> Tensor:
+    def heads(self, x_t: Tensor, t: Tensor, out: Tensor, added: Tensor) -> Tensor:
         """x̂ = ᾱ·(the U-Net's estimate of x0) + √(1−ᾱ)·(the adapter's part).
 
         So the adapter need not learn what the U-Net knows at low noise, and nothing divides by √ᾱ.
         """
         levels = self.schedule.levels_on(x_t.device)[t + 1].to(working_dtype(x_t))
         signal, spread = (levels[:, column].view(-1, 1, 1, 1) for column in (SIGNAL, SPREAD))
-        out, variance = taps.out.tensor_split([x_t.shape[1]], 1)  # most U-Nets learn no variance
+        out, variance = out.tensor_split([x_t.shape[1]], 1)  # most U-Nets learn no variance
         eps = out if self.prediction == "epsilon" else spread * x_t + signal * out
-        added = self.adapter(taps.fine, taps.coarse, t / len(self.schedule))
         x0 = signal * (x_t - spread * eps) + spread * added[:, :-1]
         return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:], variance)], 1)

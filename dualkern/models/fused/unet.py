@@ -96,7 +96,7 @@ def _route(unet: Any) -> Iterator[tuple[Any, bool, bool]]:
 class FusedUnet(nn.Module):
     """Stands in for a U-Net along one list of timesteps. Call `begin` before each trajectory.
 
-    An upgraded U-Net's adapter runs after each turn, while what it reads is still in the cache.
+    The U-Net may be an upgraded one.
     """
 
     def __init__(self, net: Any, timesteps: Sequence[int]) -> None:
@@ -118,12 +118,13 @@ class FusedUnet(nn.Module):
         self._tapped = [] if unet is self.net else [last_upsampler(unet)]  # not a submodule
         self._resnets = [block for block, _, _ in self._route if isinstance(block, ResnetBlock2D)]
         self._widths = [block.time_emb_proj.out_features for block in self._resnets]
+        self._widths += [self.net.adapter.terms.shape[1] for _ in self._tapped]
         self._centers = unet.config.center_input_sample
         self._embeds_labels_as_time = unet.config.class_embed_type == "timestep"
         self._tapes.clear()
         self._native = runs_natively(unet.conv_in.weight)
         if not self._native:
-            self._engine.refresh(unet)
+            self._engine.refresh(self.net)
         if unet.class_embedding is not None:
             return
         t = torch.tensor(self._timesteps, device=unet.conv_in.weight.device)
@@ -137,7 +138,7 @@ class FusedUnet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
         def finish(x: Tensor, t: Tensor, taps: Taps) -> Tensor:
-            return self.net.heads(x, t, taps) if self._tapped else taps.out.clone()
+            return self.net.heads(x, t, taps.out, taps.added) if self._tapped else taps.out.clone()
 
         results = [finish(*turn) for turn in self.turns(x, t, class_labels)]
         return results[0] if len(results) == 1 else torch.cat(results)
@@ -189,7 +190,7 @@ class FusedUnet(nn.Module):
             labels = unet.time_proj(labels).to(dtype) if self._embeds_labels_as_time else labels
             embedding = embedding + unet.class_embedding(labels).to(dtype)
         terms: Any = [blocks.time_terms(block, embedding) for block in self._resnets]
-        return torch.cat(terms, 1)
+        return torch.cat(terms + [self.net.time_terms(t) for _ in self._tapped], 1)
 
     def _run(self, engine: Engine, x: Tensor, terms: Tensor) -> Taps:
         unet, each_terms = self.unet, list(terms.split(self._widths, 1))
@@ -208,7 +209,10 @@ class FusedUnet(nn.Module):
                 skips.append(x)
         norm = blocks.norm_of(unet.conv_norm_out)
         out = engine.conv([x], [blocks.filter_of(unet.conv_out)], norm)
-        return Taps(out, x, x if coarse is None else coarse)
+        if coarse is None:
+            return Taps(out, out, out, out)  # with no adapter, only the first is read
+        added = self.net.adapter(engine, x, coarse, each_terms.pop(), self.net.norms())
+        return Taps(out, x, coarse, added)
 
 
 _OTHER_BLOCKS: dict[type, Any] = {
