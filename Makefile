@@ -32,7 +32,7 @@ gpu-wheels:
 	rm -rf build/gpu-wheels
 	$(PYTHON) -m pip download --quiet --dest build/gpu-wheels --only-binary :all: \
 		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		diffusers tqdm pybind11 setuptools pytest pytest-xdist hypothesis
+		diffusers tqdm matplotlib pybind11 setuptools pytest pytest-xdist hypothesis
 	rm build/gpu-wheels/numpy-*
 
 gpu-check:

@@ -47,6 +47,7 @@ def bench_sample(peers: list[str]) -> list[list[str]]:
 
 def stages(out: Path) -> dict[str, list[list[str]]]:
     sample = [*DUALKERN, "sample", "--device", "cuda", "--num", "1024", "--batch-size", "256"]
+    training = ["--device", "cuda", "--preset", "cifar10", "--precision", "bfloat16"]
     return {
         "build": [[*PYTHON, "setup.py", "build_ext", "--inplace"], [*DUALKERN, "doctor"]],
         "tests": [[*PYTEST, *WORKERS, "-k", "not triton"]],
@@ -62,6 +63,7 @@ def stages(out: Path) -> dict[str, list[list[str]]]:
         "bench-triton": bench("triton", "bfloat16"),
         "bench-sample": bench_sample(["channels-last", "loop-graph", "compile"]),
         "bench-sample-autotune": bench_sample(["max-autotune"]),
+        "bench-train": [[*DUALKERN, "bench", "train", *training, "--json", str(REPORT)]],
         "sample": [[*sample, "--out", str(out / "samples.png"), "--overwrite"]],
     }
 

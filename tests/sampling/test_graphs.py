@@ -1,5 +1,7 @@
 """Replaying a captured step, on a GPU and through a stand-in on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -227,3 +229,29 @@ def test_the_default_model_compiles_and_captures_in_bounded_memory():
         assert dk.Sampler(model, steps, "ddpm").sample(4).isfinite().all()
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] < peaks[0] + 2**20
+
+
+def test_autocast_keeps_no_copy_of_the_weights(where):
+    class Net(torch.nn.Conv2d):
+        def forward(self, x, t):
+            return super().forward(x)
+
+    net = Net(3, 7, 1)
+    replayed, eager = pair(where, net, dtype=torch.bfloat16)
+    before = replayed.sample(2)
+    net.weight.data.mul_(2)
+    assert not torch.equal(replayed.sample(2), before)
+    torch.testing.assert_close(replayed.sample(2), eager.sample(2))
+
+
+@pytest.mark.gpu
+def test_another_thread_may_use_the_gpu_during_a_capture():
+    class Net(SmallNet):
+        def forward(self, x, t):
+            if torch.cuda.is_current_stream_capturing():
+                with ThreadPoolExecutor() as loader:
+                    loader.submit(lambda: torch.ones(1 << 20).pin_memory()).result()
+            return super().forward(x, t)
+
+    replayed, eager = pair("cuda", Net())
+    torch.testing.assert_close(replayed.sample(2), eager.sample(2))

@@ -67,3 +67,9 @@ def test_the_oldest_triton_in_its_interpreter():
 def test_the_build_has_the_cuda_kernels_and_says_what_stops_them():
     obstacle = extension().cuda.obstacle(0)
     assert obstacle == "" if torch.cuda.is_available() else obstacle.startswith("CUDA: ")
+
+
+def test_no_kernel_is_autotuned():
+    """That would rerun it on the caller's buffers, and synchronise."""
+    sources = list(Path("dualkern/backends/triton").glob("*.py"))
+    assert sources and not any("triton.autotune" in path.read_text() for path in sources)
