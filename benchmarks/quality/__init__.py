@@ -1,0 +1,1 @@
+"""Sample quality against network evaluations. docs/few-steps.md has the commands."""

@@ -1,0 +1,105 @@
+"""Draws and scores the rows of a table. Samples are kept, so a larger run continues a smaller."""
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+import dualkern as dk
+from dualkern.data import Images, to_bytes
+from dualkern.evaluation.features import data_features, through_jpeg
+from dualkern.evaluation.scores import Kid, covered, kid
+from dualkern.models.digest import model_digest, tensors_digest
+from dualkern.sampling.noise import fill_normal, image_generators
+from dualkern.storage.tensors import write_tensors
+
+BATCH_SIZE = 16
+# Smaller inputs and bfloat16 make them affordable on a CPU.
+EXTRACTORS = {"inception": ("timm:inception_v3.tv_in1k", 160), "dinov2": ("dinov2", 112)}
+
+
+class Row(NamedTuple):
+    series: str
+    steps: int
+    model: dk.Denoiser
+    solve: Callable[[Tensor], Tensor]
+    settings: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.series}, {self.steps} steps"
+
+
+def our_row(series: str, model: dk.Denoiser, steps: int, *options: Any, **more: Any) -> Row:
+    sampler = dk.Sampler(model, steps, *options, **more)
+    return Row(series, steps, model, sampler, sampler.options)
+
+
+class Scorer:
+    def __init__(
+        self, work: Path, data: Path, data_num: int, extractors: Sequence[str], jpeg: bool
+    ) -> None:
+        self.work, self.jpeg, images = work, jpeg, Images(data)
+        self.extractors = {
+            key: dk.Extractor(EXTRACTORS[key][0], size=EXTRACTORS[key][1], dtype=torch.bfloat16)
+            for key in extractors
+        }
+        self.real = {key: data_features(images, data_num, e) for key, e in self.extractors.items()}
+        self.record = {
+            "data": {"holds": images.description, "num": data_num},
+            "samples_through_jpeg": jpeg,
+            "extractors": {key: extractor.record for key, extractor in self.extractors.items()},
+        }
+        self._kids: dict[tuple[str, int, str], Kid] = {}
+
+    def score(self, row: Row, num: int, seed: int) -> dict[str, Any]:
+        """KID is multiplied by 1000. Seconds are the process's CPU time for one image."""
+        key = tensors_digest([], (model_digest(row.model), dict(row.settings), self.record))
+        folder = self.work / re.sub(r"\W+", "-", f"{row.name} {key}")
+        parts = [self._batch(row, folder, seed, start) for start in range(0, num, BATCH_SIZE)]
+        result = {
+            **{"series": row.series, "steps": row.steps, "settings": row.settings},
+            **{"num": len(parts) * BATCH_SIZE, "seed": seed},
+            "seconds": round(median(float(part["seconds"]) for part in parts), 4),
+        }
+        for name, real in self.real.items():
+            ours = torch.cat([part[name] for part in parts])
+            self._kids[row.name, seed, name] = found = kid(ours, real)
+            result[name] = _thousandths(found) | {
+                "precision": round(covered(ours, real), 3),
+                "recall": round(covered(real, ours), 3),
+            }
+        print(row.name, *(result[name] for name in self.real), flush=True)
+        return result
+
+    def difference(self, first: Row, second: Row, seed: int) -> dict[str, Any]:
+        """Of two rows that were scored on the same noises."""
+        result: dict[str, Any] = {"row": first.name, "minus": second.name}
+        for name in self.real:
+            ours, theirs = (self._kids[row.name, seed, name] for row in (first, second))
+            result[name] = _thousandths(ours.minus(theirs))
+        print(*result.values(), flush=True)
+        return result
+
+    def _batch(self, row: Row, folder: Path, seed: int, start: int) -> dict[str, Tensor]:
+        path = folder / f"{seed}-{start}.safetensors"
+        if not path.exists():
+            x_T = torch.empty(BATCH_SIZE, *row.model.shape or ())
+            fill_normal(x_T, image_generators(seed, range(start, start + BATCH_SIZE), x_T.device))
+            began = time.process_time()
+            pixels = to_bytes(row.solve(x_T))
+            seconds = torch.tensor((time.process_time() - began) / BATCH_SIZE)
+            shown = through_jpeg(pixels) if self.jpeg else pixels
+            features = {name: extractor(shown) for name, extractor in self.extractors.items()}
+            write_tensors(path, {"pixels": pixels, "seconds": seconds, **features}, {})
+        return load_file(path)
+
+
+def _thousandths(found: Kid) -> dict[str, float]:
+    return {"kid": round(1000 * found.value, 1), "error": round(1000 * found.error, 1)}
