@@ -20,6 +20,9 @@ CHANNELS = st.sampled_from([1, 3, 16, 17, 64, 70, 130])
 def _cpp(device, target):
     if not target.startswith("cpu"):
         pytest.skip("these layers exist in C++ only")
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.usefixtures("_cpp")
@@ -28,9 +31,11 @@ def _cpp(device, target):
     CHANNELS,
     st.sampled_from([(3, window) for window in WINDOWS] + [(1, Window())]),
     st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    st.integers(1, 3),
 )
-def test_convolution_and_its_gradients(shape, outputs, kind, layout):
+def test_convolution_and_its_gradients(shape, outputs, kind, layout, threads):
     torch.manual_seed(0)
+    torch.set_num_threads(threads)
     (size, window), x = kind, torch.randn(shape)
     weight = torch.randn(outputs, shape[1], size, size).to(memory_format=layout)
     residual, upstream = torch.randn(2, shape[0], outputs, *window.output_size(x, size))
