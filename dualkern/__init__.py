@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backends import use_backend
+    from .bound import posterior
     from .evaluation import Extractor, evaluate, inspect
+    from .evaluation.likelihood import bits_per_dim
     from .fitting import tune, upgrade
+    from .learned_schedule import LearnedSchedule
     from .models import Denoiser, load, load_tables, save
+    from .models.ddpm_names import from_ddpm_state_dict
     from .models.fused import fuse
     from .ops import (
         Heads,
@@ -28,22 +32,26 @@ __all__ = [
     "Denoiser",
     "Extractor",
     "Heads",
+    "LearnedSchedule",
     "Loss",
     "Recipe",
     "Sampler",
     "Schedule",
+    "bits_per_dim",
     "ddim_step",
     "dual_loss",
     "dual_step",
     "dual_step_loss",
     "dual_x0",
     "evaluate",
+    "from_ddpm_state_dict",
     "fuse",
     "group_norm_silu",
     "guide",
     "inspect",
     "load",
     "load_tables",
+    "posterior",
     "q_sample",
     "sample_to",
     "save",
@@ -59,7 +67,11 @@ _OUTSIDE_OPS = {
     **dict.fromkeys(("Extractor", "evaluate", "inspect"), "evaluation"),
     **dict.fromkeys(("Recipe", "train"), "training"),
     **dict.fromkeys(("tune", "upgrade"), "fitting"),
+    "LearnedSchedule": "learned_schedule",
     "Schedule": "schedule",
+    "bits_per_dim": "evaluation.likelihood",
+    "from_ddpm_state_dict": "models.ddpm_names",
+    "posterior": "bound",
     "fuse": "models.fused",
     "use_backend": "backends",
 }

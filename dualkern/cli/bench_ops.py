@@ -44,8 +44,6 @@ def run(options: argparse.Namespace) -> None:
 
     if options.json and not options.overwrite:
         require_unused(options.json, "pass --overwrite to replace it")
-    if unknown := set(options.op or ()) - set(cases.OPS):
-        raise ValueError(f"--op must be among {', '.join(cases.OPS)}; got {min(unknown)!r}")
     with chosen_device(options) as device:
         report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
         print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))

@@ -50,8 +50,12 @@ def _run_scores(options: argparse.Namespace) -> None:
 
     from ..evaluation import Extractor, evaluate
     from ..models.sources import names_a_model
+    from ..schedule import check_count
     from ..storage import write_json
 
+    Path(options.data).expanduser().stat()  # before the extractor is downloaded
+    if options.num is not None:
+        check_count(options.num, "num")
     with chosen_device(options) as device:
         samples = chosen_sampler(options, device) if names_a_model(options.model) else options.model
         dtype = getattr(torch, options.extractor_dtype)

@@ -23,7 +23,7 @@ def add_model_options(parser: argparse.ArgumentParser, optional: bool = False) -
 
 def add_sampler_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--steps", type=int, default=20, help="network calls an image (default: 20)")
+    add("--steps", type=int, default=10, help="network calls an image (default: 10)")
     add(
         "--solver",
         help="tuned, unipc, dpmpp-2m, ddim, ddpm or ddpm-large "

@@ -5,6 +5,7 @@ import runpy
 from os import PathLike
 from pathlib import Path
 
+from ..schedule import Schedule
 from .denoiser import Denoiser
 from .files import ADAPTER, MANIFEST, load_tables, read_model
 from .pipeline_folder import read_pipeline
@@ -14,15 +15,25 @@ BUNDLED = Path(__file__).parent / "bundled"
 DEFAULT_MODEL = "fashion-mnist"
 
 
-def load(source: str | PathLike[str] = DEFAULT_MODEL) -> Denoiser:
+def load(
+    source: str | PathLike[str] = DEFAULT_MODEL,
+    schedule: Schedule | None = None,
+    prediction: str | None = None,
+) -> Denoiser:
     """Open a bundled model, a model or run folder, or a Hugging Face repository.
 
     The model is on the CPU, in eval mode. Only JSON and safetensors are read: no code runs.
+    `schedule` and `prediction` are for a diffusers folder, such as a bare U-Net's.
     """
     folder = _locate(source)
     if [entry.name for entry in folder.glob("[!.]*")] == [TABLES]:
         raise ValueError(f"{folder} holds tables alone; name their model, and give it as --tables")
-    model = read_model(folder, load) if (folder / MANIFEST).exists() else read_pipeline(folder)
+    if not (folder / MANIFEST).exists():
+        model = read_pipeline(folder, schedule, prediction)
+    elif schedule is None and prediction is None:
+        model = read_model(folder, load)
+    else:
+        raise ValueError(f"{source} has its own schedule and prediction; leave those out")
     if table_paths(folder):
         load_tables(model, folder)
     return model.eval()

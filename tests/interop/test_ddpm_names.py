@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import dualkern as dk
-from dualkern.models.ddpm_names import from_ddpm_state_dict
 from dualkern.models.fused import can_fuse_whole
 from tests.fused.networks import error
 
@@ -76,7 +75,7 @@ def original(outputs=3):
 @pytest.mark.parametrize(("outputs", "prediction"), [(3, "epsilon"), (7, "dual")])
 def test_it_computes_what_the_original_did(outputs, prediction, tmp_path):
     network, given = original(outputs), (torch.randn(2, 3, 32, 32), torch.tensor([4, 300]))
-    dk.save(from_ddpm_state_dict(network.state), tmp_path / "model")
+    dk.save(dk.from_ddpm_state_dict(network.state), tmp_path / "model")
     model = dk.load(tmp_path / "model")
     assert (model.prediction, model.shape) == (prediction, (3, 32, 32))
     assert error(model(*given), network(*given)) < 1e-4
@@ -89,7 +88,7 @@ def test_a_checkpoint_with_two_networks_gives_its_average():
     stored |= {f"model.{name}": -weight for name, weight in state.items()}
     checkpoint = {"epoch": 3, "state_dict": stored | {"diffusion.betas": torch.ones(5)}}
     for prefix, sign in ((None, 1), ("model", -1)):
-        model = from_ddpm_state_dict(checkpoint, size=(8, 12), prefix=prefix)
+        model = dk.from_ddpm_state_dict(checkpoint, size=(8, 12), prefix=prefix)
         assert torch.equal(model.net.conv_in.bias, sign * state["conv_in.bias"])
         assert model.shape == (3, 8, 12)
 
@@ -106,4 +105,4 @@ def test_a_checkpoint_with_two_networks_gives_its_average():
 def test_other_state_dicts_are_refused(edit, message):
     edit(state := original().state)
     with pytest.raises(ValueError, match=message):
-        from_ddpm_state_dict(state)
+        dk.from_ddpm_state_dict(state)

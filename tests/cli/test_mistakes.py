@@ -1,0 +1,123 @@
+"""Each mistake gets one line that names it, a failing exit, and no file."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dualkern as dk
+from dualkern.cli import main
+from dualkern.models.files import MANIFEST, WEIGHTS
+from dualkern.models.sources import BUNDLED
+
+CONFIG = "unet/config.json"
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(BUNDLED / "fashion-mnist", Path("model"))
+
+
+@pytest.fixture
+def complaint(model, capfd):
+    def run(command):
+        before = set(Path().rglob("*"))
+        assert main(command.split()) == 1
+        (line,) = capfd.readouterr().err.splitlines()
+        assert set(Path().rglob("*")) == before
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("file", "edit"),
+    [
+        (CONFIG, {"block_out_channels": [8, 8, 8]}),
+        (CONFIG, {"block_out_channels": []}),
+        (CONFIG, {"norm_num_groups": 0}),
+        (CONFIG, {"norm_eps": "1e-5"}),
+        (CONFIG, {"add_attention": False}),  # it would run, without some of its weights
+        (MANIFEST, {"shape": [1, -4, 28]}),
+        (MANIFEST, {"prediction": "epsilon"}),
+        (MANIFEST, {"classes": ["coat"]}),
+        (MANIFEST, {"alphas_cumprod": "linear"}),
+    ],
+)
+def test_a_file_edited_by_hand_is_named(file, edit, model, complaint):
+    (model / file).write_text(json.dumps(json.loads((model / file).read_text()) | edit))
+    assert f"{model / file} cannot be used" in complaint("sample model")
+
+
+def test_half_a_download(model, complaint):
+    (model / WEIGHTS).write_bytes((model / WEIGHTS).read_bytes()[:100_000])
+    assert "damaged or incomplete; fetch them again" in complaint("sample model")
+    (model / WEIGHTS).unlink()
+    assert "has no diffusion_pytorch_model.safetensors" in complaint("sample model")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_windows_saves_them(encoding, model):
+    for file in (CONFIG, MANIFEST):
+        (model / file).write_text((model / file).read_text(), encoding, newline="\r\n")
+    assert dk.load(model).shape == (1, 28, 28)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sample --out {}/x.png",
+        "train model --out {}/run",
+        "upgrade model --out {}/dual",
+        "tune model --steps 2 --out {}/tuned",
+        "inspect --out {}/figures",
+        "eval model --data model --json {}/scores",
+        "bench sample tiny --json {}/speeds",
+    ],
+)
+def test_an_output_that_cannot_be_written_is_found_first(command, model, complaint):
+    assert "cannot write in" in complaint(command.format(model / MANIFEST))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sample --num 99999999999 --out images", "num must be a whole number from 1 to"),
+        ("inspect --num 99999999999", "num must be a whole number from 1 to"),
+        ("train model --out run --batch-size 99999999999", "batch_size must be"),
+        ("eval model --data absent", "absent: No such file or directory; check the name"),
+        ("sample --device hpu", "no such device"),
+    ],
+)
+def test_absurd_options(command, message, complaint):
+    assert message in complaint(command)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("torch.empty(1 << 60)", "not enough memory; lower --batch-size"),
+        ("{}['net']", "KeyError: 'net'; set DUALKERN_TRACEBACK=1"),
+    ],
+)
+def test_a_fault_in_the_users_code(body, message, complaint, monkeypatch):
+    Path("mine.py").write_text(f"import torch\ndef build(): {body}")
+    assert message in complaint("sample mine.py:build")
+    monkeypatch.setenv("DUALKERN_TRACEBACK", "1")
+    with pytest.raises((KeyError, RuntimeError)):
+        main(["sample", "mine.py:build"])
+
+
+def test_an_option_that_does_not_parse(capfd):
+    with pytest.raises(SystemExit, match="2"):
+        main(["sample", "--steps", "ten"])
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "--steps" in line and "dualkern sample --help" in line
+
+
+def test_a_bare_unet_needs_a_schedule_and_our_own_folder_refuses_one(model):
+    assert dk.load(model / "unet", schedule=dk.Schedule.cosine()).prediction == "dual"
+    with pytest.raises(ValueError, match="has its own schedule"):
+        dk.load(model, schedule=dk.Schedule.cosine())
