@@ -1,9 +1,12 @@
 """Sampling throughput beside the peers, with the same weights and the same noise."""
 
 import multiprocessing
+import os
+import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -58,21 +61,20 @@ def measure(
             # Without these two there is nothing to report, so they may overrun.
             needed = name in ("dualkern", "eager")
             left = None if needed else start + SET_UP_SHARE * seconds - time.monotonic()
-            pool = stack.enter_context(processes.Pool(1))
+            pool = stack.enter_context(ProcessPoolExecutor(1, processes))
+            stop = stack.enter_context(ExitStack())
+            stop.callback(_kill, pool.submit(os.getpid).result())
             announce(name)
             try:
-                job = pool.apply_async(worker.set_up, (build, setting, name not in _OUTSIDE_TORCH))
-                found[name], pools[name] = job.get(left), pool
+                job = pool.submit(worker.set_up, build, setting, name not in _OUTSIDE_TORCH)
+                found[name], pools[name] = job.result(left), pool
             except Exception as error:
                 if needed:
                     raise
-                pool.terminate()
+                stop.close()
                 skipped[name] = _reason(error)
         announce("timing")
         times = _take_turns(pools, sizes, start + seconds)
-        for pool in pools.values():
-            pool.close()
-            pool.join()
 
     results = {name: _row(found[name], found["eager"], times[name]) for name in pools}
     return {
@@ -105,7 +107,7 @@ def _take_turns(
         for size in sizes:
             for name, pool in pools.items():
                 time.sleep(0.02)  # until the last row's threads stop spinning
-                times[name][size].append(pool.apply(worker.burst, (size,)))
+                times[name][size].append(pool.submit(worker.burst, size).result())
         if done >= FEWEST_ROUNDS and 2 * time.monotonic() - began > deadline:
             break
     return times
@@ -137,8 +139,15 @@ def _lead(results: dict[str, Any], size: str) -> dict[str, Any]:
     return {"peer": peer, "ratio": speeds["dualkern"] / speeds[peer]}
 
 
+def _kill(process: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(process, signal.SIGKILL)
+
+
 def _reason(error: Exception) -> str:
-    if isinstance(error, multiprocessing.TimeoutError):
+    if isinstance(error, BrokenExecutor):
+        return "its process crashed"
+    if isinstance(error, TimeoutError):
         return "not ready in time; raise --seconds"
     if isinstance(error, ImportError):
         return f"{error}; pip install 'dualkern[peers]'"

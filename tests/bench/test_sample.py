@@ -29,6 +29,16 @@ def test_the_command(tmp_path, capsys):
     assert "skipped: not ready in time" in capsys.readouterr().out
 
 
+def test_a_crash_ends_the_command(tmp_path, capsys):
+    (tmp_path / "fragile.py").write_text(
+        "import os, dualkern as dk\n"
+        "def build(): return dk.Denoiser(lambda x, t: os._exit(1), dk.Schedule.linear(), "
+        "'epsilon', (1, 2, 2))"
+    )
+    assert main(["bench", "sample", f"{tmp_path}/fragile.py:build", "--device", "cpu"]) == 1
+    assert "terminated abruptly" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [("--peers jax", "got 'jax'"), ("--batch-size 0", "batch_size"), ("--size 7", "multiples of")],
