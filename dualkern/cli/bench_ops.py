@@ -1,9 +1,9 @@
 import argparse
 import itertools
 import re
-from pathlib import Path
 from typing import Any
 
+from .bench_report import add_report_options, check_report_file, print_machine
 from .device import add_device_options, chosen_device
 
 _ROW = "{:<19}{:<14}{:<14}{:<9}{:>10}{:>7}{:>11}{:>7}{:>11}{:>7}{:>10}{:>7}{:>11}{:>7}  {}"
@@ -24,8 +24,7 @@ def add_to(subjects: Any) -> None:
     parser.add_argument("--layout", nargs="+", choices=["nchw", "channels_last"])
     parser.add_argument("--dtype", nargs="+", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--seconds", type=float, default=1.0, help="timing for each case")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    add_report_options(parser)
     add_device_options(parser)
     parser.set_defaults(run=run)
 
@@ -40,13 +39,12 @@ def run(options: argparse.Namespace) -> None:
     from ..bench import cases
     from ..bench.machine import describe_machine
     from ..bench.ops import measure
-    from ..storage import require_unused, write_json
+    from ..storage import write_json
 
-    if options.json and not options.overwrite:
-        require_unused(options.json, "pass --overwrite to replace it")
+    check_report_file(options)
     with chosen_device(options) as device:
         report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
-        print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))
+        print_machine(report)
         print(_HEADER)
         for values in itertools.product(
             options.op or cases.OPS,

@@ -1,9 +1,9 @@
 import argparse
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
+from .bench_report import add_report_options, check_report_file, print_machine
 from .device import add_device_options, chosen_device
 
 _GAINS = {"unfused": "fusion", "no-graph": "the CUDA graph", "uncompiled": "torch.compile"}
@@ -34,8 +34,7 @@ def add_to(subjects: Any) -> None:
         "loop-graph and max-autotune on CUDA (default: all)",
     )
     add("--seconds", type=float, default=180.0, help="for set-up and timing (default: 180)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add_report_options(parser)
     add_device_options(parser)
     parser.set_defaults(run=run)
 
@@ -50,10 +49,9 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from ..bench.sample import measure
-    from ..storage import require_unused, write_json
+    from ..storage import write_json
 
-    if options.json and not options.overwrite:
-        require_unused(options.json, "pass --overwrite to replace it")
+    check_report_file(options)
     with chosen_device(options) as device:
         usual_steps = 20 if device.type == "cuda" else 4
         report = measure(
@@ -71,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _print(report: dict[str, Any]) -> None:
     rows, leads = report["rows"], report["against_fastest_peer"]
-    print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))
+    print_machine(report)
     print(
         f"{report['model']}, {'x'.join(map(str, report['shape']))}, {report['dtype']}, "
         f"{report['steps']} steps; medians of {report['rounds']} turns ± interquartile range"

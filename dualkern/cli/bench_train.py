@@ -1,7 +1,7 @@
 import argparse
-from pathlib import Path
 from typing import Any
 
+from .bench_report import add_report_options, check_report_file, print_machine
 from .device import add_device_options, chosen_device
 
 _PEERS = ("eager-nchw", "eager-channels-last", "compile")
@@ -23,8 +23,7 @@ def add_to(subjects: Any) -> None:
     add("--compile", action="store_true", help="compile our loop too")
     add("--peers", nargs="+", choices=_PEERS, default=_PEERS, help="(default: all)")
     add("--seconds", type=float, default=20.0, help="timing for each preset (default: 20)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add_report_options(parser)
     add_device_options(parser)
     parser.set_defaults(run=run)
 
@@ -32,17 +31,16 @@ def add_to(subjects: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     from ..bench.machine import describe_machine
     from ..bench.train import case, measure
-    from ..storage import require_unused, write_json
+    from ..storage import write_json
     from ..training import tune_process
 
-    if options.json and not options.overwrite:
-        require_unused(options.json, "pass --overwrite to replace it")
+    check_report_file(options)
     tune_process()  # as `dualkern train` does; the peers gain from it too
     names = ("batch_size", "size", "precision", "accumulate", "compile")
     settings = {name: getattr(options, name) for name in names}
     with chosen_device(options) as device:
         report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
-        print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))
+        print_machine(report)
         for preset in options.preset:
             recipe = case(preset, device, **settings)
             result = measure(recipe, device, options.seconds, tuple(options.peers))

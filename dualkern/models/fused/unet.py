@@ -168,9 +168,6 @@ class FusedUnet(nn.Module):
             part = slice(start, start + size)
             yield x[part], t[part], self._replay(image[part], terms[part])
 
-    def workspace_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers_for[1])
-
     def _replay(self, x: Tensor, terms: Tensor) -> Taps:
         if len(x) not in self._tapes:
             tape = Tape(self._buffers_for[1])
