@@ -1,6 +1,5 @@
 """Draws and scores the rows of a table. Samples are kept, so a larger run continues a smaller."""
 
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +20,11 @@ from dualkern.storage.tensors import write_tensors
 
 BATCH_SIZE = 16
 # Smaller inputs and bfloat16 make them affordable on a CPU.
-EXTRACTORS = {"inception": ("timm:inception_v3.tv_in1k", 160), "dinov2": ("dinov2", 112)}
+EXTRACTORS = {
+    "inception": ("timm:inception_v3.tv_in1k", 160),
+    "dinov2": ("dinov2", 112),
+    "resnet50": ("timm:resnet50.a1_in1k", 160),
+}
 
 
 class Row(NamedTuple):
@@ -39,6 +42,21 @@ class Row(NamedTuple):
 def our_row(series: str, model: dk.Denoiser, steps: int, *options: Any, **more: Any) -> Row:
     sampler = dk.Sampler(model, steps, *options, **more)
     return Row(series, steps, model, sampler, sampler.options)
+
+
+def drawn(row: Row, num: int, seed: int, work: Path) -> list[Path]:
+    """A file for each batch, with its pixels and its seconds an image."""
+    folder = work / tensors_digest([], (model_digest(row.model), row.steps, dict(row.settings)))
+    paths = {start: folder / f"{seed}-{start}.safetensors" for start in range(0, num, BATCH_SIZE)}
+    for start, path in paths.items():
+        if not path.exists():
+            x_T = torch.empty(BATCH_SIZE, *row.model.shape or ())
+            fill_normal(x_T, image_generators(seed, range(start, start + BATCH_SIZE), x_T.device))
+            began = time.process_time()
+            pixels = to_bytes(row.solve(x_T))
+            seconds = torch.tensor((time.process_time() - began) / BATCH_SIZE)
+            write_tensors(path, {"pixels": pixels, "seconds": seconds}, {})
+    return list(paths.values())
 
 
 class Scorer:
@@ -60,16 +78,14 @@ class Scorer:
 
     def score(self, row: Row, num: int, seed: int) -> dict[str, Any]:
         """KID is multiplied by 1000. Seconds are the process's CPU time for one image."""
-        key = tensors_digest([], (model_digest(row.model), dict(row.settings), self.record))
-        folder = self.work / re.sub(r"\W+", "-", f"{row.name} {key}")
-        parts = [self._batch(row, folder, seed, start) for start in range(0, num, BATCH_SIZE)]
+        paths = drawn(row, num, seed, self.work)
         result = {
             **{"series": row.series, "steps": row.steps, "settings": row.settings},
-            **{"num": len(parts) * BATCH_SIZE, "seed": seed},
-            "seconds": round(median(float(part["seconds"]) for part in parts), 4),
+            **{"num": len(paths) * BATCH_SIZE, "seed": seed},
+            "seconds": round(median(float(load_file(path)["seconds"]) for path in paths), 4),
         }
         for name, real in self.real.items():
-            ours = torch.cat([part[name] for part in parts])
+            ours = torch.cat([self._features(path, self.extractors[name]) for path in paths])
             self._kids[row.name, seed, name] = found = kid(ours, real)
             result[name] = _thousandths(found) | {
                 "precision": round(covered(ours, real), 3),
@@ -87,18 +103,13 @@ class Scorer:
         print(*result.values(), flush=True)
         return result
 
-    def _batch(self, row: Row, folder: Path, seed: int, start: int) -> dict[str, Tensor]:
-        path = folder / f"{seed}-{start}.safetensors"
+    def _features(self, samples: Path, extractor: dk.Extractor) -> Tensor:
+        path = samples.with_suffix(f".{tensors_digest([], (extractor.record, self.jpeg))}")
         if not path.exists():
-            x_T = torch.empty(BATCH_SIZE, *row.model.shape or ())
-            fill_normal(x_T, image_generators(seed, range(start, start + BATCH_SIZE), x_T.device))
-            began = time.process_time()
-            pixels = to_bytes(row.solve(x_T))
-            seconds = torch.tensor((time.process_time() - began) / BATCH_SIZE)
-            shown = through_jpeg(pixels) if self.jpeg else pixels
-            features = {name: extractor(shown) for name, extractor in self.extractors.items()}
-            write_tensors(path, {"pixels": pixels, "seconds": seconds, **features}, {})
-        return load_file(path)
+            pixels = load_file(samples)["pixels"]
+            features = extractor(through_jpeg(pixels) if self.jpeg else pixels)
+            write_tensors(path, {"features": features}, {})
+        return load_file(path)["features"]
 
 
 def _thousandths(found: Kid) -> dict[str, float]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from . import bench, doctor, eval, inspect, sample, train, tune, upgrade
-from .errors import Parser, check_outputs, report
+from .errors import Parser, check_outputs, last_words, report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         check_outputs(options)
-        return options.run(options) or 0
+        with last_words(options):
+            return options.run(options) or 0
     except Exception as error:
         report(error, options)
         return 1

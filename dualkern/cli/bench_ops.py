@@ -3,7 +3,7 @@ import itertools
 import re
 from typing import Any
 
-from .bench_report import add_report_options, check_report_file, print_machine
+from .bench_report import add_report_options, print_machine
 from .device import add_device_options, chosen_device
 
 _ROW = "{:<19}{:<14}{:<14}{:<9}{:>10}{:>7}{:>11}{:>7}{:>11}{:>7}{:>10}{:>7}{:>11}{:>7}  {}"
@@ -41,7 +41,6 @@ def run(options: argparse.Namespace) -> None:
     from ..bench.ops import measure
     from ..storage import write_json
 
-    check_report_file(options)
     with chosen_device(options) as device:
         report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
         print_machine(report)

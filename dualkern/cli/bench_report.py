@@ -10,12 +10,5 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
 
-def check_report_file(options: argparse.Namespace) -> None:
-    from ..storage import require_unused
-
-    if options.json and not options.overwrite:
-        require_unused(options.json, "pass --overwrite to replace it")
-
-
 def print_machine(report: dict[str, Any]) -> None:
     print(", ".join(f"{name}: {value}" for name, value in report["machine"].items()))

@@ -3,7 +3,7 @@ import re
 import sys
 from typing import Any
 
-from .bench_report import add_report_options, check_report_file, print_machine
+from .bench_report import add_report_options, print_machine
 from .device import add_device_options, chosen_device
 
 _GAINS = {"unfused": "fusion", "no-graph": "the CUDA graph", "uncompiled": "torch.compile"}
@@ -51,7 +51,6 @@ def run(options: argparse.Namespace) -> None:
     from ..bench.sample import measure
     from ..storage import write_json
 
-    check_report_file(options)
     with chosen_device(options) as device:
         usual_steps = 20 if device.type == "cuda" else 4
         report = measure(

@@ -1,7 +1,7 @@
 import argparse
 from typing import Any
 
-from .bench_report import add_report_options, check_report_file, print_machine
+from .bench_report import add_report_options, print_machine
 from .device import add_device_options, chosen_device
 
 _PEERS = ("eager-nchw", "eager-channels-last", "compile")
@@ -34,7 +34,6 @@ def run(options: argparse.Namespace) -> None:
     from ..storage import write_json
     from ..training import tune_process
 
-    check_report_file(options)
     tune_process()  # as `dualkern train` does; the peers gain from it too
     names = ("batch_size", "size", "precision", "accumulate", "compile")
     settings = {name: getattr(options, name) for name in names}

@@ -3,12 +3,21 @@
 import argparse
 import os
 import re
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|size calculation overflowed")
+_KERNEL_COUNTERS = "/proc/vmstat"
+_WATCHER = """
+trap '' INT
+before=$(grep -s oom_kill "$1")
+read -r finished || [ "$(grep -s oom_kill "$1")" = "$before" ] || echo "dualkern: $2" >&2
+"""
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,6 +38,20 @@ def check_outputs(options: argparse.Namespace) -> None:
             raise OSError(
                 f"cannot write in {folder} ({error.strerror}); choose another --{name}"
             ) from error
+        replaces = getattr(options, "overwrite", False) and path.is_file()
+        if name != "out" and path.exists() and not replaces:
+            raise FileExistsError(f"{given} already exists; choose another or pass --overwrite")
+
+
+@contextmanager
+def last_words(options: argparse.Namespace) -> Iterator[None]:
+    """Linux kills a process that overfills the memory, so a shell stays behind to say so."""
+    command = ["/bin/sh", "-c", _WATCHER, "dualkern", _KERNEL_COUNTERS, _too_little_memory(options)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as watcher:
+        try:
+            yield
+        finally:
+            watcher.communicate(b"\n")
 
 
 def report(error: Exception, options: argparse.Namespace) -> None:
@@ -40,12 +63,16 @@ def report(error: Exception, options: argparse.Namespace) -> None:
 def _describe(error: Exception, options: argparse.Namespace) -> str:
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        sizes = [n for n in ("batch_size", "num", "size", "shape") if getattr(options, n, None)]
-        flags = " or ".join("--" + name.replace("_", "-") for name in sizes)
-        return f"there is not enough memory; {f'lower {flags}' if flags else 'free some'}"
+        return _too_little_memory(options)
     if isinstance(error, OSError) and error.filename is not None:
         remedy = "check the name" if isinstance(error, FileNotFoundError) else "fix that and retry"
         return f"{error.filename}: {error.strerror}; {remedy}"
     if isinstance(error, ValueError | TypeError | OSError | RuntimeError | FloatingPointError):
         return text
     return f"{type(error).__name__}: {text}; set DUALKERN_TRACEBACK=1 to see where"
+
+
+def _too_little_memory(options: argparse.Namespace) -> str:
+    sizes = [n for n in ("batch_size", "num", "size", "shape") if getattr(options, n, None)]
+    flags = " or ".join("--" + name.replace("_", "-") for name in sizes)
+    return f"there is not enough memory; {f'lower {flags}' if flags else 'free some'}"

@@ -34,9 +34,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    for path in (options.json, options.plot):
-        if path and path.exists() and not (options.overwrite and path.is_file()):
-            raise FileExistsError(f"{path} already exists; choose another or pass --overwrite")
     if options.bound:
         run_bound(options)
     elif options.plot or options.bound_steps is not None:

@@ -92,13 +92,13 @@ def build_unet(
         _check_numbers(config)
         unet = unet_class()(**config)
     if shape := sample_shape(unet):
-        _check_sides(unet, *shape[1:])
+        check_sides(unet, *shape[1:])
     return unet
 
 
-def _check_sides(unet: Any, height: int, width: int) -> None:
-    multiple = 2 ** (len(unet.config.block_out_channels) - 1)
-    if height % multiple or width % multiple:
+def check_sides(unet: Any, height: int, width: int) -> None:
+    multiple = 2 ** (len(unet.down_blocks) - 1)
+    if height % multiple or width % multiple or not height * width:
         raise ValueError(
             f"this network needs sides that are multiples of {multiple}; "
             f"got {height}×{width}, so choose another size"

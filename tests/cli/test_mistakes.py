@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -108,6 +110,29 @@ def test_a_fault_in_the_users_code(body, message, complaint, monkeypatch):
     monkeypatch.setenv("DUALKERN_TRACEBACK", "1")
     with pytest.raises((KeyError, RuntimeError)):
         main(["sample", "mine.py:build"])
+
+
+@pytest.mark.parametrize("kills_for_memory", [0, 1])
+def test_a_kill_is_explained_only_if_it_was_for_memory(kills_for_memory, tmp_path):
+    # A pipe stands in for the kernel's counters, so that the first reading is waited for.
+    program = f"""
+import os, signal
+from dualkern.cli import errors, main, sample
+os.mkfifo("counters")
+errors._KERNEL_COUNTERS = "counters"
+def run(options):
+    with open("counters", "w") as pipe:
+        pipe.write("oom_kill 0")
+    os.remove("counters")
+    with open("counters", "w") as file:
+        file.write("oom_kill {kills_for_memory}")
+    os.kill(os.getpid(), signal.SIGKILL)
+sample.run = run
+main(["sample"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert done.returncode == -9
+    assert done.stderr.count(b"not enough memory; lower --batch-size") == kills_for_memory
 
 
 def test_an_option_that_does_not_parse(capfd):

@@ -14,6 +14,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from ...ops.conv import channels_last
+from ..unet import check_sides
 from . import blocks
 from .adapter import Taps, Upgraded, last_upsampler
 from .engines import CopyingEngine, Engine, runs_natively
@@ -58,12 +59,7 @@ def check_size(net: Any, x: Tensor) -> None:
             f"this U-Net takes images of shape (B, {unet.config.in_channels}, H, W); "
             f"got {tuple(x.shape)}"
         )
-    multiple = 2 ** (len(unet.down_blocks) - 1)
-    if any(side % multiple or not side for side in x.shape[2:]):
-        raise ValueError(
-            f"this U-Net halves its input {len(unet.down_blocks) - 1} times, so the sides must be "
-            f"multiples of {multiple}; got {x.shape[2]}×{x.shape[3]}"
-        )
+    check_sides(unet, *x.shape[2:])
 
 
 def _route(unet: Any) -> Iterator[tuple[Any, bool, bool]]:
