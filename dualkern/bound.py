@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.special import log_ndtr
 
 from .backends.reference import working_dtype
-from .coefficients import SIGNAL, SPREAD, step_row
+from .coefficients import SIGNAL, SPREAD
 from .ops import ddim_step
 from .ops.checks import Image, Timestep
 from .schedule import Schedule
@@ -31,11 +31,11 @@ def posterior(x0: Tensor, x_t: Tensor, t: Timestep, schedule: Schedule) -> Poste
     image.beside(x0, "x0")
     values, constant = image.timestep(t, "t")
     t = constant if values is None else values
-    no_noise = x_t.new_zeros(()).expand_as(x_t)
-    mean = ddim_step(x0, x_t, t, t - 1, schedule, "sample", 1.0, no_noise)
-    levels = schedule.levels_on(x_t.device)
-    at = torch.as_tensor(t, device=levels.device).expand(len(x_t))
-    return Posterior(mean, _by_sample(step_row(levels, at, at - 1, 1.0).noise.square(), x_t))
+    step = t, t - 1, schedule, "sample", 1.0
+    mean = ddim_step(x0, x_t, *step, x_t.new_zeros(()).expand_as(x_t))
+    # The same step from nothing, with a noise of 1, lands on the standard deviation.
+    zero = x_t.new_zeros((len(x_t), *[1] * (x_t.ndim - 1)), dtype=working_dtype(x_t))
+    return Posterior(mean, ddim_step(zero, zero, *step, torch.ones_like(zero)).square())
 
 
 def noise_scale(variance: Tensor, t: Tensor, t_prev: Tensor, levels: Tensor) -> Tensor:

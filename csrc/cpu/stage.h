@@ -17,6 +17,11 @@ DK_INLINE int64_t whole_packs(int64_t count) { return (count + kPack - 1) / kPac
 
 template <class Word>
 void copy_words(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t count) {
+  if (!from_stride && to_stride == sizeof(Word)) {  // an expanded operand
+    const Word word = read<Word>(from);
+    for (int64_t i = 0; i < count; ++i) write(to + i * sizeof(Word), word);
+    return;
+  }
 #pragma GCC unroll 8
   for (int64_t i = 0; i < count; ++i) write(to + i * to_stride, read<Word>(from + i * from_stride));
 }

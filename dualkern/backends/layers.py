@@ -59,20 +59,18 @@ def kernels() -> Any:
 
 
 def norm_layer(call: NormCall) -> Layer:
-    x, norm = call.parts[0], call.norm
+    parts, planar, norm, table, out, upstream, sums = call
+    batch, _, *sides = parts[0].shape
     vectors = [None if v is None else _dense_rows(v) for v in norm[:3]]
     kernel = kernels().Norm(
-        [(part.data_ptr(), part.shape[1]) for part in call.parts],
-        *(DTYPES.index(x.dtype), call.planar, x.shape[0], math.prod(x.shape[2:])),
-        *(norm.groups, norm.eps),
-        *[_per_channel(v, call.table) for v in vectors],
-        *(norm.silu, call.table.data_ptr(), _pointer(call.out)),
+        [(part.data_ptr(), part.shape[1]) for part in parts],
+        *(DTYPES.index(parts[0].dtype), planar, batch, math.prod(sides), norm.groups, norm.eps),
+        *[(0, 0) if v is None else _per_channel(v, table) for v in vectors],
+        *(norm.silu, table.data_ptr(), _pointer(out)),
     )
-    if call.upstream is not None:
-        kernel = kernels().NormGradient(
-            kernel, *map(_pointer, (call.upstream, call.out, call.sums))
-        )
-    return Layer(kernel, *call.parts, *vectors, call.table, call.out, call.upstream, call.sums)
+    if upstream is not None:
+        kernel = kernels().NormGradient(kernel, *map(_pointer, (upstream, out, sums)))
+    return Layer(kernel, *parts, *vectors, table, out, upstream, sums)
 
 
 def conv_layer(
@@ -149,8 +147,11 @@ def attention_layer(queries: Tensor, keys_and_values: Tensor, heads: int, out: T
 
 def new_tensor(shape: Sequence[int], like: Tensor, planar: bool = False) -> Tensor:
     """Channels-last unless planar. A large one on a CPU asks for huge pages, to fault less."""
-    order = tuple(range(len(shape))) if planar else (0, *range(2, len(shape)), 1)
-    made = torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    if planar:
+        made = like.new_empty(shape)
+    else:
+        order = (0, *range(2, len(shape)), 1)
+        made = torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
     if type(made) is Tensor and made.is_cpu and made.nbytes >= 4 << 20:
         kernels().ask_for_huge_pages(made.data_ptr(), made.nbytes)
     return made
@@ -177,9 +178,7 @@ def _dense_rows(values: Tensor) -> Tensor:
     return values if dense else values.float().contiguous()
 
 
-def _per_channel(values: Tensor | None, table: Tensor) -> tuple[int, int]:
-    if values is None:
-        return 0, 0
+def _per_channel(values: Tensor, table: Tensor) -> tuple[int, int]:
     batch, _, channels = table.shape
     if values.shape not in ((channels,), (1, channels), (batch, channels)):
         raise ValueError(f"a norm of {batch} × {channels} channels got {tuple(values.shape)}")

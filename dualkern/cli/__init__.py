@@ -1,5 +1,7 @@
 """The `dualkern` command. Commands import torch only when they run, so --help is quick."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (sample, train, upgrade, tune, eval, inspect, bench, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
+    atexit.register(gc.freeze)  # or Python's exit spends half a second sweeping torch's objects
     try:
         check_outputs(options)
         with last_words(options):

@@ -33,27 +33,32 @@ def group_norm_silu(
     with or without trailing dimensions of 1.
     """
     image = Image(x, "x", 1)
-    batch, channels = x.shape[:2]
+    channels = image.shape[1]
     if type(num_groups) is not int or num_groups < 1:
         check_count(num_groups, "num_groups")
     if channels % num_groups:
         raise ValueError(f"num_groups must divide x's {channels} channels; got {num_groups}")
     if not number(eps, "eps") >= 0:
         raise ValueError(f"eps must be at least 0; got {eps}")
-    for name, values in (("weight", weight), ("bias", bias)):
-        if values is not None:
-            image.beside(values, name, (channels,))
+    if weight is not None:
+        image.beside(weight, "weight", (channels,))
+    if bias is not None:
+        image.beside(bias, "bias", (channels,))
+    if scale is not None or shift is not None:
+        scale, shift = _per_sample(image, scale, "scale"), _per_sample(image, shift, "shift")
+        weight, bias = modulate(weight, bias, scale, shift)
+    norm = Norm(_per_sample(image, add, "add"), weight, bias, num_groups, float(eps), True)
+    return normalize([x], norm)
 
-    def per_sample(values: Tensor | None, name: str) -> Tensor | None:
-        if values is None:
-            return None
-        if isinstance(values, Tensor) and values.ndim > 2:
-            values = values.flatten(1) if values.shape[1] == channels else values
-        shared = isinstance(values, Tensor) and values.shape in ((channels,), (1, channels))
-        return image.beside(values, name, values.shape if shared else (batch, channels))
 
-    gain, bias = modulate(weight, bias, per_sample(scale, "scale"), per_sample(shift, "shift"))
-    return normalize([x], Norm(per_sample(add, "add"), gain, bias, num_groups, float(eps), True))
+def _per_sample(image: Image, values: Tensor | None, name: str) -> Tensor | None:
+    if values is None:
+        return None
+    batch, channels = image.shape[:2]
+    if isinstance(values, Tensor) and values.ndim > 2:
+        values = values.flatten(1) if values.shape[1] == channels else values
+    shared = isinstance(values, Tensor) and values.shape in ((channels,), (1, channels))
+    return image.beside(values, name, values.shape if shared else (batch, channels))
 
 
 def modulate(
@@ -76,16 +81,17 @@ def normalize(parts: Sequence[Tensor], norm: Norm) -> Tensor:
     arguments = (parts[0], parts[1] if len(parts) > 1 else None, *norm)
     if is_transformed():
         return reference.evaluate(parts, norm)
-    if is_observed(arguments[:5]):
+    tensors = arguments[:5]
+    if is_observed(tensors):
         return torch.ops.dualkern.group_norm(*arguments)[0]
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         return _apply_direct(*arguments)
     return _forward(requested.get(), *arguments)[0]
 
 
 def _dense(x: Tensor, second: Tensor | None, *others: Tensor) -> tuple[list[Tensor], bool]:
     """The tensors in one dense layout, and whether that is planar."""
-    planar = x.is_contiguous() and x[:1, :1].numel() > 1
+    planar = x.is_contiguous() and x.numel() > x.shape[0] * x.shape[1]
     tensors = [y for y in (x, second, *others) if y is not None]
     if planar:
         return [y.contiguous() for y in tensors], True
@@ -94,10 +100,15 @@ def _dense(x: Tensor, second: Tensor | None, *others: Tensor) -> tuple[list[Tens
     return [y.movedim(1, -1).contiguous().movedim(-1, 1) for y in tensors], False
 
 
+def _joined_like(parts: Sequence[Tensor], planar: bool) -> Tensor:
+    batch, _, *sides = parts[0].shape
+    return new_tensor((batch, sum([part.shape[1] for part in parts]), *sides), parts[0], planar)
+
+
 def _outputs(parts: Sequence[Tensor], planar: bool) -> tuple[Tensor, Tensor]:
-    x, channels = parts[0], sum([part.shape[1] for part in parts])
-    table = x.new_empty(x.shape[0], TABLE_ROWS, channels, dtype=working_dtype(x))
-    return new_tensor((x.shape[0], channels, *x.shape[2:]), x, planar), table
+    out = _joined_like(parts, planar)
+    batch, channels, *_ = out.shape
+    return out, out.new_empty((batch, TABLE_ROWS, channels), dtype=working_dtype(out))
 
 
 def _forward(
@@ -110,8 +121,8 @@ def _forward(
 
 
 def _gradient_outputs(parts: Sequence[Tensor], planar: bool) -> tuple[Tensor, Tensor]:
-    grad, table = _outputs(parts, planar)
-    return grad, table.new_empty(3, *grad.shape[:2])
+    grad = _joined_like(parts, planar)
+    return grad, grad.new_empty((3, *grad.shape[:2]), dtype=working_dtype(grad))
 
 
 def _backward(
@@ -146,8 +157,9 @@ def _gradients(ctx: Any, upstream: Tensor, _: Tensor | None = None) -> tuple[Ten
         run = _backward_op if is_observed((upstream, *tensors)) else _backward
         grad, sums = run(ctx.backend, upstream, table, x, second, *norm)
     by_part = (grad, None) if second is None else grad.split([x.shape[1], second.shape[1]], 1)
+    totals = sums.sum(1).unbind()  # most vectors serve the whole batch
     by_vector = [
-        sums[i].sum_to_size(tensors[2 + i].shape) if needed else None
+        (totals[i] if norm[i].ndim == 1 else sums[i].sum_to_size(norm[i].shape)) if needed else None
         for i, needed in enumerate(ctx.needs_input_grad[2:5])
     ]
     return *by_part, *by_vector, None, None, None
