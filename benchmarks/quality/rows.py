@@ -14,9 +14,9 @@ import dualkern as dk
 from dualkern.data import Images, to_bytes
 from dualkern.evaluation.features import data_features, through_jpeg
 from dualkern.evaluation.scores import Kid, covered, kid
-from dualkern.models.digest import model_digest, tensors_digest
+from dualkern.models.digest import model_digest
 from dualkern.sampling.noise import fill_normal, image_generators
-from dualkern.storage.tensors import write_tensors
+from dualkern.storage.tensors import tensors_digest, write_tensors
 
 BATCH_SIZE = 16
 # Smaller inputs and bfloat16 make them affordable on a CPU.

@@ -9,7 +9,8 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "tune",
         help="fit a model's own solver for a few steps",
-        description="Fits a table and its timesteps to a many-step solve. It needs no data.",
+        description="Fits a table and its timesteps to a many-step solve. It needs no data, "
+        "but with --data it goes on to make the samples look like that data.",
     )
     add_model_options(parser)
     add = parser.add_argument
@@ -21,9 +22,12 @@ def add_to(commands: Any) -> None:
     )
     add("--overwrite", action="store_true", help="replace the folder's tables for these steps")
     add("--guidance", type=float, default=1.0, help="the scale to fit for (default: 1, none)")
+    add("--data", help="a folder or file of images to match in the last step")
+    add("--jpeg", action="store_true", help="compress the samples, to match data stored as JPEG")
     add("--detail", type=float, default=1.0, help="fine detail's strength to aim at (default: 1)")
     add("--num", type=int, default=32, help="noises to fit on (default: 32)")
     add("--trials", type=int, default=8, help="lists of timesteps to try (default: 8)")
+    add("--rounds", type=int, default=2, help="fits of all steps at once (default: 2)")
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--batch-size", type=int, default=32, help="(default: 32)")
     add_device_options(parser)
@@ -35,10 +39,11 @@ def run(options: argparse.Namespace) -> None:
     from ..models.files import can_save
 
     out = options.out or folder_for(options.model, "tuned")
-    names = "guidance", "detail", "num", "trials", "seed", "batch_size", "overwrite"
+    names = "guidance", "data", "jpeg", "detail", "num", "trials", "rounds", "seed"
+    settings = {name: vars(options)[name] for name in (*names, "batch_size", "overwrite")}
     with chosen_device(options) as device:
         model = chosen_model(options).to(device)
-        tables = tune(model, options.steps, out, **{name: vars(options)[name] for name in names})
+        tables = tune(model, options.steps, out, **settings)
     for steps, table in tables.items():
         record = table.record
         print(f"{steps} steps, at t = {', '.join(map(str, table.timesteps))}")
@@ -48,6 +53,12 @@ def run(options: argparse.Namespace) -> None:
         for name in ("distance", "squared_error"):
             tuned, untuned = record[name]["tuned"], record[name]["untuned"]
             print(f"  {name.replace('_', ' ')} {tuned:.3g} tuned, {untuned:.3g} untuned")
+        if match := record.get("match"):
+            before, after, verdict = match["before"], match["after"], match["kept"]
+            print(
+                f"  Then matched to the data: gap {before:.3g} before, {after:.3g} after, on "
+                f"{match['held_out']} held-out noises{'' if verdict else ', so that was undone'}"
+            )
     kept = [steps for steps, table in tables.items() if table.record["better"]]
     if not kept:
         raise RuntimeError("no table beat the untuned solver, so none was written; try fewer steps")

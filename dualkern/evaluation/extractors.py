@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.digest import tensors_digest
 from ..schedule import check_count
+from ..storage.tensors import tensors_digest
 
 FID_SIZE, DINOV2_SIZE = 299, 224
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
@@ -37,7 +37,7 @@ class Extractor:
         if name not in ("inception", "dinov2") and not name.startswith("timm:"):
             raise ValueError(f"extractor must be inception, dinov2 or timm:NAME; got {name!r}")
         if not find_spec("torch_fidelity" if name == "inception" else "timm"):
-            raise RuntimeError("scores need the eval extra: pip install 'dualkern[eval]'")
+            raise RuntimeError("this needs the eval extra: pip install 'dualkern[eval]'")
         if size is not None:
             check_count(size, "the extractor's size", most=1024)
         if name == "inception" and (size not in (None, FID_SIZE) or dtype is not torch.float32):
@@ -62,6 +62,7 @@ class Extractor:
         }
         self._device = torch.device(device)
         self._net.eval().to(self._device, dtype).to(memory_format=torch.channels_last)
+        self._net.requires_grad_(False)
         self.width = self(torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).shape[1]
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -69,6 +70,14 @@ class Extractor:
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             (features,) = self._net(pixels.to(self._device).expand(-1, 3, -1, -1))
         return features.float().cpu()
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        """Each channel's mean after each stage, for images from −1 to 1. It has a gradient."""
+        if not isinstance(self._net, _Timm):
+            raise ValueError("only a timm extractor shows its stages")
+        x = self._net.prepared((images.to(self._device) / 2 + 0.5).expand(-1, 3, -1, -1))
+        maps = self._net.net.forward_intermediates(x, intermediates_only=True)
+        return [x.mean((2, 3), dtype=torch.float32).to(images.device) for x in maps]
 
 
 class _Timm(nn.Module):
@@ -90,11 +99,14 @@ class _Timm(nn.Module):
         self._mean, self._std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:
-        shrinks = max(pixels.shape[2:]) > self.size
-        x = F.interpolate(pixels / 255, self.size, mode="bicubic", antialias=shrinks).clamp(0, 1)
+        return (self.net(self.prepared(pixels / 255)),)
+
+    def prepared(self, images: Tensor) -> Tensor:
+        shrinks = max(images.shape[2:]) > self.size
+        x = F.interpolate(images, self.size, mode="bicubic", antialias=shrinks).clamp(0, 1)
         x = (x - self._mean.to(x)) / self._std.to(x)
         dtype = next(self.net.parameters()).dtype
-        return (self.net(x.to(dtype, memory_format=torch.channels_last)),)
+        return x.to(dtype, memory_format=torch.channels_last)
 
 
 def _fid_inception(state: dict[str, Tensor] | None) -> Any:

@@ -14,8 +14,7 @@ from tqdm import tqdm
 
 from ..data import Images
 from ..data.output import to_picture
-from ..models.digest import tensors_digest
-from ..storage.tensors import read_into, write_tensors
+from ..storage.tensors import read_into, tensors_digest, write_tensors
 from .extractors import Extractor
 from .scores import Moments
 

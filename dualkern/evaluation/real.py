@@ -13,17 +13,20 @@ from ..models import Denoiser
 class RealImages:
     """In an order that the seed fixes, and that repeats without end."""
 
-    def __init__(self, model: Denoiser, data: str | PathLike[str], seed: int) -> None:
+    def __init__(
+        self, model: Denoiser, data: str | PathLike[str], seed: int, labelled: bool = True
+    ) -> None:
         if model.shape is None or not is_picture(model.shape):
             raise ValueError(f"a model of shape {model.shape} takes no pictures; give no data")
-        channels, height, width = model.shape
-        self._images = Images(
-            data, (height, width), channels=channels, labelled=bool(model.classes)
-        )
-        if tuple(self._images.classes) != model.classes:
+        (channels, height, width), labelled = model.shape, labelled and bool(model.classes)
+        self._images = Images(data, (height, width), channels=channels, labelled=labelled)
+        if labelled and tuple(self._images.classes) != model.classes:
             raise ValueError(f"{data} has other classes than the model; give no data")
         generator = torch.Generator().manual_seed(seed)
         self._order = torch.randperm(len(self._images), generator=generator)
+
+    def __len__(self) -> int:
+        return len(self._order)
 
     def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The images, and their labels if the model takes any."""

@@ -1,16 +1,14 @@
 """Fits a table a step at a time, and searches for its timesteps. No gradient meets the network."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..coefficients import ESTIMATES, REACH, SPREAD
+from ..coefficients import SPREAD
 from ..models import Denoiser
-from ..sampling import Sampler
 from .bands import distance, nearest_combination
+from .draft import Draft, Step, clipped, columns, combined, step_at
 from .teacher import Teacher
 
 # A last step from more noise than this, beside a signal of 1, comes nearer to the teacher by
@@ -18,38 +16,28 @@ from .teacher import Teacher
 MOST_NOISE_LAST = 0.5
 
 
-class Fit(NamedTuple):
-    timesteps: list[int]
-    image: Tensor
-    weights: Tensor
-    distance: float  # to the teacher, on the noises that it was fitted to
-
-
-def fit_table(model: Denoiser, teacher: Teacher, timesteps: list[int], detail: float = 1.0) -> Fit:
+def fit_table(model: Denoiser, teacher: Teacher, timesteps: list[int]) -> tuple[Draft, float]:
     """Each step starts where the fitted steps before it ended, so it makes up for their errors."""
-    x, spread = teacher.cases.x_T, model.schedule.levels[:, SPREAD]
-    image = torch.zeros(len(timesteps), dtype=torch.float64)
-    weights = image.new_zeros(len(timesteps), REACH, ESTIMATES)
-    recent: list[Tensor] = []
-
-    def clipped(x: Tensor) -> Tensor:
-        return x.clamp(-model.clip, model.clip) if model.clip else x
-
-    for step, (t, t_prev) in enumerate(zip(timesteps, [*timesteps[1:], -1], strict=True)):
-        one_step = Sampler(model, solver="ddim", timesteps=[t], compile=False)
-        estimates = torch.cat([run.estimates[0] for run in teacher.cases.traces(one_step, x)], 1)
-        recent = [clipped(estimates), *recent][:REACH]
-        columns = [estimate for kinds in recent for estimate in kinds]
-        found = nearest_combination(
-            *(x, columns, teacher.at(t_prev), float(spread[t_prev + 1] / spread[t + 1])),
-            *(model.channel_dim, detail if t_prev < 0 else 1.0),
+    spread, weights = model.schedule.levels[:, SPREAD], []
+    steps = [step_at(model, teacher.cases, teacher.cases.x_T, timesteps[0])]
+    for t, t_prev in pairwise(timesteps):
+        x, *estimates = columns(steps)
+        carried = float(spread[t_prev + 1] / spread[t + 1])
+        weights.append(
+            nearest_combination(x, estimates, teacher.at(t_prev), carried, model.channel_dim, 1.0)
         )
-        image[step] = found[0]
-        weights[step, : len(recent), : len(estimates)] = found[1:].view(len(recent), -1)
-        x = torch.stack([w * y for w, y in zip(found.tolist(), [x, *columns], strict=True)]).sum(0)
-    return Fit(
-        timesteps, image, weights, distance(clipped(x), teacher.at(-1), model.channel_dim, detail)
-    )
+        steps.append(step_at(model, teacher.cases, combined(weights[-1], columns(steps)), t_prev))
+    return finished(model, teacher, Draft(timesteps, weights), steps)
+
+
+def finished(
+    model: Denoiser, teacher: Teacher, draft: Draft, steps: list[Step], detail: float = 1.0
+) -> tuple[Draft, float]:
+    """The draft with the best last step for this run of it, and its distance to the teacher."""
+    (x, *estimates), wanted = columns(steps), teacher.at(-1)
+    last = nearest_combination(x, estimates, wanted, 0.0, model.channel_dim, detail)
+    end = clipped(model, combined(last, columns(steps)))
+    return draft.ending_in(last), distance(end, wanted, model.channel_dim, detail)
 
 
 def search_timesteps(
@@ -77,7 +65,7 @@ def search_timesteps(
             if len(distances) >= trials or (np.diff(timesteps) >= 0).any():
                 return np.inf
             grainy = timesteps[-1] > highest_last
-            found = np.inf if grainy else fit_table(model, teacher, timesteps).distance
+            found = np.inf if grainy else fit_table(model, teacher, timesteps)[1]
             distances[tuple(timesteps)] = found
             tried()
         return distances[tuple(timesteps)]

@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from ..backends.reference import working_dtype
+from ..evaluation import Extractor
 from ..models import Denoiser, load, save
 from ..models.digest import model_digest
 from ..models.files import MANIFEST, can_save
@@ -22,10 +24,17 @@ from ..sampling.noise import fill_normal, image_generators
 from ..schedule import check_count
 from ..storage import require_unused
 from .bands import distance
-from .tables import fit_table, search_timesteps
+from .critic import Critic, gap
+from .draft import Draft, follow
+from .matching import match_data
+from .polishing import polish
+from .tables import finished, fit_table, search_timesteps
 from .teacher import Cases, Teacher
 
 MOST_STEPS, FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP = 50, 32, 3
+# A round's cost grows with the square of the steps, and a long table is near its teacher already.
+MOST_STEPS_POLISHED = 6
+MATCHED_NUM, MATCH_HELD_OUT = 384, 64
 SEED_OFFSET = 2**32  # keeps the noises apart from those that a user samples with small seeds
 
 
@@ -37,19 +46,26 @@ def tune(
     cond: Conditioning | None = None,
     uncond: Conditioning | None = None,
     guidance: float = 1.0,
+    data: str | PathLike[str] | None = None,
+    jpeg: bool = False,
+    extractor: Extractor | None = None,
     detail: float = 1.0,
     num: int = 32,
     trials: int = 8,
+    rounds: int = 2,
     seed: int = 0,
     batch_size: int = 32,
     overwrite: bool = False,
 ) -> dict[int, Table]:
     """Fit a table for each number of steps to a many-step solve of `num` noises.
 
-    Up to `trials` lists of timesteps are tried first, on half of them. A table's `record` has its
-    error on `num` / 2 other noises. If that beats the untuned solver's, the table joins
-    `model.tables`, where samplers find it, and is written to `out`: a new folder, or one that
-    holds the model.
+    On half of them, up to `trials` lists of timesteps are tried first, and `rounds` rounds then fit
+    all steps of a short table at once. A table's `record` has its error on `num` / 2 other noises.
+    If that beats the untuned solver's, the table joins `model.tables`, where samplers find it, and
+    is written to `out`: a new folder, or one that holds the model.
+
+    With `data`, the last step and an upgraded model's adapter are then fitted until the samples
+    look like that data to `extractor`, a ResNet-18 by default. `jpeg` is as for `evaluate`.
 
     The rows of the tensors in `cond` and `uncond` take turns. With `detail` above 1 the last step
     aims at that much stronger fine detail, for a model whose samples are softer than its data.
@@ -61,41 +77,42 @@ def tune(
         check_count(count, "steps", most=min(MOST_STEPS, len(model.schedule) // 2))
     check_count(num, "num", least=2)
     check_count(trials, "trials")
+    check_count(rounds, "rounds", least=0, most=100)
     check_count(seed, "seed", least=0)
     check_count(batch_size, "batch_size")
     if not 0.5 <= number(detail, "detail") <= 2:
         raise ValueError(f"detail must be from 0.5 to 2; got {detail}")
+    if data is None and (jpeg or extractor is not None):
+        raise ValueError("jpeg and extractor need data")
     digest = model_digest(model)
     if out is not None:
         _check_destination(Path(out), digest, counts, overwrite)
 
-    cases = _cases(model, num + num // 2, seed, cond, uncond, guidance, batch_size)
+    draw = partial(_cases, model, seed, cond, uncond, guidance, batch_size)
     many = max(FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP * max(counts))
     slow = _untuned(model, min(many, model.schedule.last_timestep("epsilon") + 1))
-    record = {
-        "num": num,
-        "trials": trials,
-        "seed": seed,
-        "detail": detail,
-        "teacher_steps": len(slow.timesteps),
-    }
+    record = {"num": num, "trials": trials, "rounds": rounds, "seed": seed, "detail": detail}
+    record["teacher_steps"] = len(slow.timesteps)
     tables = {}
+    stages = 1 + len(counts) * (trials + rounds + 1)
     with (
-        tqdm(total=1 + len(counts) * (trials + 1), desc="Tuning", disable=None, leave=False) as bar,
+        tqdm(total=stages, desc="Tuning", disable=None, leave=False) as bar,
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
+        cases = draw(num + num // 2)
+        critic = None if data is None else Critic(model, data, jpeg, extractor, cases.x_T.device)
         teacher = Teacher(cases, model.schedule, slow.timesteps, cases.states(slow))
         bar.update()
         for count in counts:
-            timesteps = search_timesteps(model, teacher[: num // 2], count, trials, bar.update)
-            fit = fit_table(model, teacher[:num], timesteps, detail)
+            draft = _fit(model, teacher[:num], count, trials, rounds, detail, bar.update)
             table = Table(
-                timesteps, fit.image, fit.weights, model.clip, float(guidance), digest, {}
+                draft.timesteps, *draft.as_table(), model.clip, float(guidance), digest, {}
             )
-            tables[count] = replace(
-                table, record=record | _held_out(model, table, teacher[num:], detail)
-            )
+            table = replace(table, record=record | _held_out(model, table, teacher[num:], detail))
+            if critic is not None and table.record["better"]:
+                table = _matched(model, table, draft, draw(MATCH_HELD_OUT + MATCHED_NUM), critic)
+            tables[count] = table
             bar.update()
 
     better = {count: table for count, table in tables.items() if table.record["better"]}
@@ -107,18 +124,59 @@ def tune(
     return tables
 
 
+def _fit(
+    model: Denoiser,
+    teacher: Teacher,
+    steps: int,
+    trials: int,
+    rounds: int,
+    detail: float,
+    progress: Callable[[], object],
+) -> Draft:
+    half = teacher[: len(teacher.cases.x_T) // 2]
+    draft, _ = fit_table(model, teacher, search_timesteps(model, half, steps, trials, progress))
+    for _ in range(rounds if 1 < steps <= MOST_STEPS_POLISHED else 0):
+        draft, before = polish(model, half, draft), draft
+        progress()
+        if draft is before:
+            break
+    return finished(model, teacher, draft, follow(model, teacher.cases, draft), detail)[0]
+
+
+def _matched(model: Denoiser, table: Table, draft: Draft, cases: Cases, critic: Critic) -> Table:
+    """The table stays as it was unless the other is nearer to the data, on held-out noises."""
+    generator = torch.Generator().manual_seed(table.record["seed"])
+    draft, adapter = match_data(model, cases[:-MATCH_HELD_OUT], draft, critic, generator)
+    image, weights = draft.as_table()
+    matched = replace(table, image=image, weights=weights, adapter=adapter)
+    with torch.no_grad():
+        before, after = (
+            float(gap(critic(cases[-MATCH_HELD_OUT:].states(_tuned(model, each))[-1])))
+            for each in (table, matched)
+        )
+    outcome = {"held_out": MATCH_HELD_OUT, "before": before, "after": after, "kept": after < before}
+    record = {**table.record, "match": critic.record | outcome}
+    return replace(matched if after < before else table, record=record)
+
+
+def _tuned(model: Denoiser, table: Table) -> Sampler:
+    trial = copy.copy(model)
+    trial.tables = {len(table.timesteps): table}
+    return Sampler(trial, len(table.timesteps), "tuned", compile=False)
+
+
 def _untuned(model: Denoiser, steps: int) -> Sampler:
     return Sampler(model, steps, defaults.SOLVER, compile=False)
 
 
 def _cases(
     model: Denoiser,
-    count: int,
     seed: int,
     cond: Conditioning | None,
     uncond: Conditioning | None,
     guidance: float,
     batch_size: int,
+    count: int,
 ) -> Cases:
     if model.shape is None:
         raise ValueError("the model has no shape: pass shape= to Denoiser")
@@ -138,13 +196,8 @@ def _cases(
 
 
 def _held_out(model: Denoiser, table: Table, teacher: Teacher, detail: float) -> dict[str, object]:
-    steps, wanted = len(table.timesteps), teacher.at(-1)
-    trial = copy.copy(model)
-    trial.tables = {steps: table}
-    samplers = {
-        "tuned": Sampler(trial, steps, "tuned", compile=False),
-        "untuned": _untuned(model, steps),
-    }
+    wanted = teacher.at(-1)
+    samplers = {"tuned": _tuned(model, table), "untuned": _untuned(model, len(table.timesteps))}
     ends = {name: teacher.cases.states(sampler)[-1] for name, sampler in samplers.items()}
     distances = {name: distance(x, wanted, model.channel_dim, detail) for name, x in ends.items()}
     return {

@@ -12,18 +12,17 @@ from tqdm import tqdm
 from ..evaluation.real import RealImages
 from ..models import Denoiser, load, save
 from ..models.digest import model_digest
-from ..models.fused import FusedUnet, can_fuse_whole
-from ..models.fused.adapter import Taps, Upgraded
-from ..models.fused.engines import engine_for
+from ..models.fused import can_fuse_whole
+from ..models.fused.adapter import Upgraded
 from ..models.sources import lasting_name
 from ..ops import dual_step_loss, q_sample
-from ..ops.norm import normalize
 from ..sampling import Sampler
 from ..sampling.guidance import class_labels
 from ..schedule import check_count
 from ..storage import require_unused
+from .taps import POOL_BYTES, Tapped, Tapper
 
-POOL_BYTES, BATCH_SIZE, PASSES, LEARNING_RATE = 2**30, 16, 16, 1e-2
+BATCH_SIZE, PASSES, LEARNING_RATE = 16, 16, 1e-2
 # A sample costs as much as ten examples, so each is noised several times.
 OWN_STEPS, USES_OF_A_SAMPLE = 10, 8
 
@@ -31,13 +30,10 @@ OWN_STEPS, USES_OF_A_SAMPLE = 10, 8
 Source = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
-class Examples(NamedTuple):
+class Example(NamedTuple):
     x0: Tensor
     noise: Tensor
-    t: Tensor
-    out: Tensor
-    fine: Tensor
-    coarse: Tensor
+    taps: Tapped
 
 
 def upgrade(
@@ -110,8 +106,7 @@ def _fit(net: Upgraded, source: Source, num: int, generator: torch.Generator) ->
                 for rows in torch.randperm(len(pool), generator=generator).split(BATCH_SIZE):
                     done = (seen := seen + len(rows)) / (num * PASSES)
                     optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(20 * done, 1 - done)
-                    batch = zip(*(pool[row] for row in rows), strict=True)
-                    _loss(net, Examples(*map(torch.cat, batch))).backward()
+                    _loss(net, [pool[row] for row in rows]).backward()
                     optimizer.step()
                     optimizer.zero_grad()
                     bar.update(len(rows))
@@ -119,42 +114,33 @@ def _fit(net: Upgraded, source: Source, num: int, generator: torch.Generator) ->
         raise FloatingPointError("the fit diverged: check that the model's outputs are finite")
 
 
-def _loss(net: Upgraded, batch: Examples) -> Tensor:
-    x0, noise, t, out, fine, coarse = batch
-    x_t = q_sample(x0, noise, t, net.schedule)
-    added = net.adapter(engine_for(x0), fine.float(), coarse.float(), net.time_terms(t))
-    heads = net.heads(x_t, t, out, added)[:, : 2 * x0.shape[1] + 1]  # without a learned variance
+def _loss(net: Upgraded, batch: list[Example]) -> Tensor:
+    x0, noise, parts = zip(*batch, strict=True)
+    taps = Tapped.joined(parts)
+    given = taps.heads(net), torch.cat(x0), torch.cat(noise), taps.t
     # A step to the clean image has B = 1, so the gate learns at every timestep.
-    return dual_step_loss(heads, x0, noise, t, -1, net.schedule, weights=(1, 0, 1))[1].total
-
-
-def _kept(net: Upgraded, taps: Taps) -> tuple[Tensor, ...]:
-    """Normalised first, so that bfloat16 is precise enough."""
-    pairs = zip((taps.fine, taps.coarse), net.norms(), strict=True)
-    return taps.out.clone(), *(normalize([tap], norm).bfloat16() for tap, norm in pairs)
+    return dual_step_loss(*given, -1, net.schedule, weights=(1, 0, 1))[1].total
 
 
 def _pools(
     net: Upgraded, source: Source, num: int, generator: torch.Generator
-) -> Iterator[list[Examples]]:
+) -> Iterator[list[Example]]:
     """Examples of one image each, as many at a time as fit the pool."""
     count, device = net.schedule.last_timestep(net.prediction) + 1, net.adapter.terms.device
-    fused = FusedUnet(net, range(count - 1, -1, -1))
-    with torch.no_grad():
-        fused.begin()
-    pool: list[Examples] = []
+    tapper, held = Tapper(net), 0
+    pool: list[Example] = []
     for rows in tqdm(torch.arange(num).split(BATCH_SIZE), "Network", leave=False, disable=None):
         x0, labels = (None if x is None else x.to(device) for x in source(rows))
         assert x0 is not None
         noise = torch.randn(x0.shape, generator=generator).to(device)
         t = torch.randint(count, (len(x0),), generator=generator).to(device)
-        with torch.no_grad():
-            turns = fused.turns(q_sample(x0, noise, t, net.schedule), t, labels)
-            kept = [_kept(net, taps) for _, _, taps in turns]
-        columns = x0, noise, t, *map(torch.cat, zip(*kept, strict=True))
-        pool += [Examples(*one) for one in zip(*(x.split(1) for x in columns), strict=True)]
-        if len(pool) * sum(x.nbytes for x in pool[0]) >= POOL_BYTES:
+        columns = x0, noise, *tapper(q_sample(x0, noise, t, net.schedule), t, labels)
+        ones = zip(*(x.split(1) for x in columns), strict=True)
+        pool += [Example(image, eps, Tapped(*taps)) for image, eps, *taps in ones]
+        held += sum(x.nbytes for x in columns)
+        if held >= POOL_BYTES:
             yield pool
             pool.clear()
+            held = 0
     if pool:
         yield pool

@@ -1,21 +1,12 @@
 """Tells models apart by what they hold, wherever their files are."""
 
-import hashlib
-from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..storage.tensors import tensors_digest
 from .denoiser import Denoiser
-
-
-def tensors_digest(tensors: Iterable[Tensor], context: Any = None) -> str:
-    digest = hashlib.sha256(repr(context).encode())
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
 
 
 def model_digest(model: Denoiser) -> str:

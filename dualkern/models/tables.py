@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..coefficients import ESTIMATES, REACH
 from ..storage import read_versioned, write_json
+from ..storage.tensors import read_tensors, tensors_digest, write_tensors
 
 FORMAT_VERSION = 1
 TABLES = "tables"
@@ -29,6 +30,12 @@ class Table:
     guidance: float
     model: str  # the digest of the model that it was fitted to
     record: Mapping[str, Any]  # how it was fitted, and its held-out errors
+    adapter: Mapping[str, Tensor] | None = None  # weights that replace an upgraded model's own
+
+    @property
+    def digest(self) -> str:
+        adapter = (x for _, x in sorted((self.adapter or {}).items()))
+        return tensors_digest([self.image, self.weights, *adapter])
 
     def __post_init__(self) -> None:
         steps = len(self.timesteps)
@@ -49,9 +56,16 @@ def table_paths(folder: Path) -> list[Path]:
 
 
 def write_table(table: Table, folder: Path) -> None:
-    content = {"format_version": FORMAT_VERSION, **vars(table)}
-    content |= {"image": table.image.tolist(), "weights": table.weights.tolist()}
-    write_json(table_path(folder, len(table.timesteps)), content)
+    """An adapter's file has a new name each time, so a kill cannot part a table from its own."""
+    path = table_path(folder, len(table.timesteps))
+    adapter = table.adapter and f"{path.stem}-{table.digest}.safetensors"
+    if table.adapter is not None:
+        write_tensors(path.parent / str(adapter), table.adapter, {"format_version": FORMAT_VERSION})
+    content = {"format_version": FORMAT_VERSION, **vars(table), "adapter": adapter}
+    write_json(path, content | {"image": table.image.tolist(), "weights": table.weights.tolist()})
+    for other in path.parent.glob(f"{path.stem}-{'[0-9a-f]' * len(table.digest)}.safetensors"):
+        if other.name != adapter:
+            other.unlink()
 
 
 def read_table(path: Path) -> Table:
@@ -60,6 +74,8 @@ def read_table(path: Path) -> Table:
     try:
         for name in ("image", "weights"):
             content[name] = torch.tensor(content[name], dtype=torch.float64, device="cpu")
+        if content.get("adapter") is not None:
+            content["adapter"] = read_tensors(path.with_name(content["adapter"]))
         return Table(**content)
-    except (KeyError, TypeError, ValueError) as error:
+    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a solver's table ({error}); remove it") from error

@@ -11,9 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..data.output import to_arrays
-from ..models.digest import model_digest, tensors_digest
+from ..models.digest import model_digest
 from ..ranks import join_ranks
 from ..schedule import check_count
+from ..storage.tensors import tensors_digest
 from .destinations import Destination, destination_kind
 from .guidance import LABELS, class_labels
 from .sampler import Sampler

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
@@ -24,6 +24,7 @@ class Network:
         dtype: torch.dtype | None = None,
         compile: bool | None = None,
         fuse: bool = True,
+        adapter: Mapping[str, Tensor] | None = None,  # a table's, in place of the model's own
     ) -> None:
         weight = model.first_weight()
         stored = torch.float32 if weight is None else weight.dtype
@@ -32,6 +33,12 @@ class Network:
                 f"dtype must be the weights' own, {stored}, or bfloat16 or float16 for float32 "
                 f"weights; got {dtype}"
             )
+        self._adapter: nn.Module | None = None
+        if adapter is not None:
+            from ..models.fused.adapter import with_adapter
+
+            model = with_adapter(model, adapter)
+            self._adapter = model.get_submodule("net.adapter")
         self.model, self.dtype, self.compile = model, dtype, compile
         self._timesteps, self._fuse = timesteps, fuse
         self._whole: Any = None  # a Denoiser around the FusedUnet, once there is one
@@ -79,6 +86,8 @@ class Network:
 
     def _fused(self, x: Tensor) -> AbstractContextManager[None]:
         model = self._active = self.model
+        if self._adapter is not None:  # moving the caller's model does not move it
+            self._adapter.to(model.first_weight())
         if "diffusers" not in sys.modules:  # then the network has none of its blocks
             return nullcontext()
         from ..models import fused

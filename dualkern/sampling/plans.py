@@ -1,7 +1,7 @@
 """From a sampler's settings to what it runs: timesteps, a table, and any gate that is imposed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..models import Denoiser
-from ..models.digest import tensors_digest
 from ..models.tables import Table
 from ..ops.checks import check_clip, check_eta
 from ..schedule import check_count
@@ -39,6 +38,7 @@ class Plan(NamedTuple):
     keep: bool
     gates: list[float] | None  # x̂'s weight at each step, in place of the network's
     learned_variance: bool  # whether the network scales the noise
+    adapter: Mapping[str, Tensor] | None  # in place of the model's own
     options: dict[str, Any]  # what decides the samples, for a job or a score to record
 
 
@@ -61,12 +61,13 @@ def make_plan(model: Denoiser, request: Request) -> Plan:
     gates = _imposed_gates(gate, chosen, model)
     options = {
         **{"steps": len(chosen), "spacing": spaced, "solver": solver},
-        "table": None if fitted is None else tensors_digest([fitted.image, fitted.weights]),
+        "table": None if fitted is None else fitted.digest,
         **{"eta": eta, "clip": bound or None, "clip_mode": clip_mode},
         "gate": gate if isinstance(gate, str) else gates,
     }
     learned_variance = model.learned_variance and solver == "ddpm"
-    return Plan(table, chosen, bound, keep, gates, learned_variance, options)
+    adapter = None if fitted is None else fitted.adapter
+    return Plan(table, chosen, bound, keep, gates, learned_variance, adapter, options)
 
 
 def _fitted_table(model: Denoiser, request: Request) -> Table | None:

@@ -78,7 +78,9 @@ class Sampler:
             "dtype": str(self._network_options[0] or torch.float32).removeprefix("torch."),
             "after_step": self.after_step is not None,
         }
-        self._network = Network(self.model, self.timesteps, *self._network_options)
+        self._network = Network(
+            self.model, self.timesteps, *self._network_options, self._plan.adapter
+        )
         self._cached: tuple[Hashable, Program] | None = None
         self._sibling: Self | None = None
 

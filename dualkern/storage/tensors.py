@@ -1,16 +1,25 @@
 """Tensors and a JSON record in one safetensors file, so that they always agree."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from .files import check_version, staged
+
+
+def tensors_digest(tensors: Iterable[Tensor], context: Any = None) -> str:
+    digest = hashlib.sha256(repr(context).encode())
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
@@ -28,6 +37,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str
 def read_record(path: Path, version: int) -> dict[str, Any]:
     with _opened(path) as file:
         return check_version(path, json.loads((file.metadata() or {}).get("record", "{}")), version)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def read_into(path: Path, tensors: Mapping[str, Tensor]) -> None:

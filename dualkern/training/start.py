@@ -10,10 +10,11 @@ from torch import Tensor
 from ..data import Images
 from ..models import Denoiser, load
 from ..models.denoiser import output_channels
-from ..models.digest import model_digest, tensors_digest
+from ..models.digest import model_digest
 from ..models.unet import PRESETS, build_unet, unet_class, unet_config
 from ..ranks import Ranks
 from ..schedule import Schedule
+from ..storage.tensors import tensors_digest
 from .recipe import Recipe
 from .seeds import Stream, seed_of, seeded
 

@@ -72,10 +72,16 @@ def test_conditioning_takes_turns_and_the_table_serves_other_values(guidance, un
 
 
 def test_the_search_improves_the_timesteps():
-    first, searched = (dk.tune(dk.load(), 3, num=4, trials=n)[3] for n in (1, 5))
+    first, searched = (dk.tune(dk.load(), 3, num=4, trials=n, rounds=0)[3] for n in (1, 5))
     assert first.timesteps == SCHEDULE.timesteps(3, "tapered") != searched.timesteps
     assert SCHEDULE.alphas_cumprod[searched.timesteps[-1]] >= 0.8  # or the images are grainy
     assert searched.record["distance"]["tuned"] < first.record["distance"]["tuned"]
+
+
+def test_fitting_all_steps_at_once_comes_nearer_on_held_out_noises():
+    alone, together = (dk.tune(dk.load(), 3, num=16, trials=1, rounds=n)[3] for n in (0, 1))
+    assert together.timesteps[-1] == alone.timesteps[-1]
+    assert together.record["distance"]["tuned"] < 0.95 * alone.record["distance"]["tuned"]
 
 
 def test_a_table_that_gains_nothing_is_dropped():
@@ -130,6 +136,7 @@ def test_a_factorys_tables_are_saved_alone(capsys):
         ({"steps": []}, "steps must be"),
         ({"steps": 51}, "from 1 to 50"),
         ({"num": 1}, "num must be"),
+        ({"rounds": -1}, "rounds must be"),
         ({"detail": 3}, "detail must be"),
         ({"guidance": 2}, "uncond is required"),
     ],

@@ -1,6 +1,7 @@
 """A small head that gives a frozen ε or v U-Net the two outputs that it lacks: x̂ and the gate."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ...backends.reference import working_dtype
 from ...coefficients import SIGNAL, SPREAD
 from ...ops.conv import channels_last
 from ...schedule import Schedule
+from ..denoiser import Denoiser
 from .blocks import filter_of, norm_of
 from .engines import Engine, engine_for
 
@@ -125,3 +127,17 @@ class Upgraded(nn.Module):
         eps = out if self.prediction == "epsilon" else spread * x_t + signal * out
         x0 = signal * (x_t - spread * eps) + spread * added[:, :-1]
         return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:], variance)], 1)
+
+
+def with_adapter(model: Denoiser, weights: Mapping[str, Tensor]) -> Denoiser:
+    """A twin of an upgraded model, which shares all but a new adapter with these weights."""
+    if not isinstance(model.net, Upgraded):
+        raise ValueError(
+            "the table has an adapter of its own, so it needs the upgraded network as it was "
+            "loaded; choose another solver"
+        )
+    twin, net, adapter = copy.copy(model), copy.copy(model.net), copy.deepcopy(model.net.adapter)
+    adapter.load_state_dict(weights)
+    net._modules = net._modules | {"adapter": adapter}
+    twin._modules = twin._modules | {"net": net}
+    return twin
