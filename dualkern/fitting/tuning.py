@@ -1,6 +1,5 @@
 """Fits a model's own solver for a number of steps, checks it on other noises, and saves it."""
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,14 +17,13 @@ from ..models.digest import model_digest
 from ..models.files import MANIFEST, can_save
 from ..models.tables import Table, read_table, table_path, table_paths, write_table
 from ..ops.checks import number
-from ..sampling import Sampler, defaults
 from ..sampling.conditioning import Conditioning, checked_branches
 from ..sampling.noise import fill_normal, image_generators
 from ..schedule import check_count
 from ..storage import require_unused
-from .bands import distance
-from .critic import Critic, gap
+from .critic import Critic
 from .draft import Draft, follow
+from .held_out import against_teacher, nearer_to_data, untuned
 from .matching import match_data
 from .polishing import polish
 from .tables import finished, fit_table, search_timesteps
@@ -90,7 +88,7 @@ def tune(
 
     draw = partial(_cases, model, seed, cond, uncond, guidance, batch_size)
     many = max(FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP * max(counts))
-    slow = _untuned(model, min(many, model.schedule.last_timestep("epsilon") + 1))
+    slow = untuned(model, min(many, model.schedule.last_timestep("epsilon") + 1))
     record = {"num": num, "trials": trials, "rounds": rounds, "seed": seed, "detail": detail}
     record["teacher_steps"] = len(slow.timesteps)
     tables = {}
@@ -109,7 +107,9 @@ def tune(
             table = Table(
                 draft.timesteps, *draft.as_table(), model.clip, float(guidance), digest, {}
             )
-            table = replace(table, record=record | _held_out(model, table, teacher[num:], detail))
+            table = replace(
+                table, record=record | against_teacher(model, table, teacher[num:], detail)
+            )
             if critic is not None and table.record["better"]:
                 table = _matched(model, table, draft, draw(MATCH_HELD_OUT + MATCHED_NUM), critic)
             tables[count] = table
@@ -144,29 +144,11 @@ def _fit(
 
 
 def _matched(model: Denoiser, table: Table, draft: Draft, cases: Cases, critic: Critic) -> Table:
-    """The table stays as it was unless the other is nearer to the data, on held-out noises."""
     generator = torch.Generator().manual_seed(table.record["seed"])
     draft, adapter = match_data(model, cases[:-MATCH_HELD_OUT], draft, critic, generator)
     image, weights = draft.as_table()
     matched = replace(table, image=image, weights=weights, adapter=adapter)
-    with torch.no_grad():
-        before, after = (
-            float(gap(critic(cases[-MATCH_HELD_OUT:].states(_tuned(model, each))[-1])))
-            for each in (table, matched)
-        )
-    outcome = {"held_out": MATCH_HELD_OUT, "before": before, "after": after, "kept": after < before}
-    record = {**table.record, "match": critic.record | outcome}
-    return replace(matched if after < before else table, record=record)
-
-
-def _tuned(model: Denoiser, table: Table) -> Sampler:
-    trial = copy.copy(model)
-    trial.tables = {len(table.timesteps): table}
-    return Sampler(trial, len(table.timesteps), "tuned", compile=False)
-
-
-def _untuned(model: Denoiser, steps: int) -> Sampler:
-    return Sampler(model, steps, defaults.SOLVER, compile=False)
+    return nearer_to_data(model, table, matched, cases[-MATCH_HELD_OUT:], critic)
 
 
 def _cases(
@@ -193,19 +175,6 @@ def _cases(
     x_T = torch.empty(count, *model.shape, dtype=working_dtype(like), device=like.device)
     fill_normal(x_T, image_generators(SEED_OFFSET + seed, range(count), x_T.device))
     return Cases(x_T, in_turns(cond), uncond and in_turns(uncond), guidance, batch_size)
-
-
-def _held_out(model: Denoiser, table: Table, teacher: Teacher, detail: float) -> dict[str, object]:
-    wanted = teacher.at(-1)
-    samplers = {"tuned": _tuned(model, table), "untuned": _untuned(model, len(table.timesteps))}
-    ends = {name: teacher.cases.states(sampler)[-1] for name, sampler in samplers.items()}
-    distances = {name: distance(x, wanted, model.channel_dim, detail) for name, x in ends.items()}
-    return {
-        "held_out": len(wanted),
-        "distance": distances,
-        "squared_error": {name: float((x - wanted).square().mean()) for name, x in ends.items()},
-        "better": distances["tuned"] < distances["untuned"],
-    }
 
 
 def _check_destination(out: Path, digest: str, counts: list[int], overwrite: bool) -> None:

@@ -7,11 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from ..schedule import Schedule
-from ..storage import blamed_on, read_versioned, require_unused, staged, write_json
-from ..storage.tensors import read_into, read_record, write_tensors
+from ..storage import blamed_on, read_versioned, require_unused, write_json
+from ..storage.tensors import read_into, read_record, write_safetensors, write_tensors
 from .denoiser import Denoiser, output_channels
 from .digest import model_digest
 from .tables import TABLES, read_table, table_paths, write_table
@@ -80,10 +78,7 @@ def _base_reference(model: Denoiser, folder: Path) -> dict[str, str | None]:
 
 def replace_weights(model: Denoiser, folder: Path, **metadata: str) -> None:
     net: Any = model.net
-    weights = {name: tensor.contiguous() for name, tensor in net.state_dict().items()}
-    with staged(folder / WEIGHTS) as draft:
-        # save_file would make the file readable by its owner alone.
-        draft.write_bytes(safetensors.torch.save(weights, {"format": "pt", **metadata}))
+    write_safetensors(folder / WEIGHTS, net.state_dict(), {"format": "pt", **metadata})
 
 
 def read_model(folder: Path, load_base: Callable[[str | Path], Denoiser]) -> Denoiser:

@@ -23,12 +23,16 @@ def tensors_digest(tensors: Iterable[Tensor], context: Any = None) -> str:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+    write_safetensors(path, tensors, {"record": json.dumps(record)})
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with staged(path) as draft:
         draft.touch()
         usual = draft.stat().st_mode  # save_file makes files that only their owner can read
         try:
-            save_file(dense, draft, {"record": json.dumps(record)})
+            save_file(dense, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
         draft.chmod(usual)

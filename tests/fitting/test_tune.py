@@ -124,6 +124,8 @@ def test_a_factorys_tables_are_saved_alone(capsys):
     assert main(["sample", "tables-alone"]) == 1 and "--tables" in capsys.readouterr().err
 
     path = Path("tables-alone/tables/2.json")
+    path.write_text(path.read_text().replace(',\n "adapter": null', ""))  # the key is optional
+    assert "adapter" not in path.read_text() and read_table(path).adapter is None
     path.write_text(json.dumps(json.loads(path.read_text()) | {"image": [1.0]}))
     with pytest.raises(ValueError, match="not a solver's table"):
         dk.load_tables(gaussian_model(), "tables-alone")

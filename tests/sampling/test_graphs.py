@@ -1,6 +1,7 @@
 """Replaying a captured step, on a GPU and through a stand-in on the CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import dualkern as dk
 from dualkern.sampling import capture
 from dualkern.sampling.program import Program
+from tests.fused.networks import unet
 from tests.helpers import SCHEDULE, SmallNet, assert_all_near, leaves, random_images
 
 
@@ -58,6 +60,19 @@ def test_one_capture_serves_every_batch_and_call(where, captures, solver):
     torch.testing.assert_close(replayed.sample(4, seed=1), eager.sample(4, seed=1))
     torch.testing.assert_close(first, eager.sample(10, batch_size=1))
     assert torch.equal(first, kept) and len(first.unique(dim=0)) == 10 and len(captures) == 1
+
+
+def test_a_tables_own_adapter_runs_in_the_one_graph(where, captures):
+    model = dk.upgrade(dk.Denoiser(unet(), SCHEDULE, "epsilon", (3, 8, 8), clip=1.0), num=4)
+    table = dk.tune(model, 2, num=4, trials=1, rounds=0)[2]
+    before = dk.Sampler(model, 2, device=where, compile=False, graph=False).sample(2)
+    adapter = {name: x.cpu() + 0.05 for name, x in model.net.adapter.state_dict().items()}
+    model.tables[2] = replace(table, adapter=adapter)
+    captures.clear()
+    replayed, eager = (dk.Sampler(model, 2, compile=False, graph=g) for g in (True, False))
+    for seed in (1, 0):
+        torch.testing.assert_close(images := replayed.sample(2, seed), eager.sample(2, seed))
+    assert len(captures) == 1 and (images - before).abs().max() > 0.01
 
 
 def test_a_result_is_not_overwritten_and_nan_does_not_linger(where):
