@@ -66,8 +66,8 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
                 axes.errorbar(*zip(*points, strict=True), marker="o", capsize=3, label=series)
             axes.set(xlabel=label, ylabel="KID × 1000", xlim=(0, None), ylim=(0, None))
             axes.grid(alpha=0.3)
-        column[0].set(title=name, xticks=[*STEPS, *PEERS])
-    figure.axes[0].legend()
+        column[0].set(title=name, xticks=sorted({*STEPS, *PEERS}))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"CIFAR-10: {rows[0]['num']} samples a point, ± one standard error")
     figure.savefig(path, dpi=100)
 

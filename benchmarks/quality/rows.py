@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from dualkern.models.digest import model_digest
 from dualkern.sampling.noise import fill_normal, image_generators
 from dualkern.storage.tensors import tensors_digest, write_tensors
 
-BATCH_SIZE = 16
+BATCH_SIZE, HALVINGS = 16, 12
 # Smaller inputs and bfloat16 make them affordable on a CPU.
 EXTRACTORS = {
     "inception": ("timm:inception_v3.tv_in1k", 160),
@@ -74,7 +74,7 @@ class Scorer:
             "samples_through_jpeg": jpeg,
             "extractors": {key: extractor.record for key, extractor in self.extractors.items()},
         }
-        self._kids: dict[tuple[str, int, str], Kid] = {}
+        self._scored: dict[tuple[str, int, str], tuple[Kid, Tensor]] = {}
 
     def score(self, row: Row, num: int, seed: int) -> dict[str, Any]:
         """KID is multiplied by 1000. Seconds are the process's CPU time for one image."""
@@ -86,7 +86,7 @@ class Scorer:
         }
         for name, real in self.real.items():
             ours = torch.cat([self._features(path, self.extractors[name]) for path in paths])
-            self._kids[row.name, seed, name] = found = kid(ours, real)
+            found, _ = self._scored[row.name, seed, name] = kid(ours, real), ours
             result[name] = _thousandths(found) | {
                 "precision": round(covered(ours, real), 3),
                 "recall": round(covered(real, ours), 3),
@@ -97,9 +97,9 @@ class Scorer:
     def difference(self, first: Row, second: Row, seed: int) -> dict[str, Any]:
         """Of two rows that were scored on the same noises."""
         result: dict[str, Any] = {"row": first.name, "minus": second.name}
-        for name in self.real:
-            ours, theirs = (self._kids[row.name, seed, name] for row in (first, second))
-            result[name] = _thousandths(ours.minus(theirs))
+        for name, real in self.real.items():
+            (ours, a), (theirs, b) = (self._scored[row.name, seed, name] for row in (first, second))
+            result[name] = _thousandths(ours.minus(theirs)) | _recall_difference(a, b, real)
         print(*result.values(), flush=True)
         return result
 
@@ -112,5 +112,20 @@ class Scorer:
         return load_file(path)["features"]
 
 
+def _recall_difference(first: Tensor, second: Tensor, real: Tensor) -> dict[str, float]:
+    """The error is the scatter over random halves of all three sets, which is the whole's error."""
+
+    def difference(samples: Tensor | slice, images: Tensor | slice) -> float:
+        return covered(real[images], first[samples]) - covered(real[images], second[samples])
+
+    generator = torch.Generator().manual_seed(0)
+    halves = [
+        difference(*(torch.randperm(len(x), generator=generator)[::2] for x in (first, real)))
+        for _ in range(HALVINGS)
+    ]
+    whole = difference(slice(None), slice(None))
+    return {"recall": round(whole, 3), "recall_error": round(stdev(halves), 3)}
+
+
 def _thousandths(found: Kid) -> dict[str, float]:
-    return {"kid": round(1000 * found.value, 1), "error": round(1000 * found.error, 1)}
+    return {"kid": round(1000 * found.value, 2), "error": round(1000 * found.error, 2)}
