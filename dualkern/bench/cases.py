@@ -52,9 +52,6 @@ class Case(NamedTuple):
 
 def variants(case: Case, device: torch.device) -> dict[str, Callable[[], Any]]:
     """All but "copy" return the same tensors. Starts torch.compile afresh."""
-    for name, value, known in zip(Case._fields, case, (OPS, None, LAYOUTS, DTYPES), strict=True):
-        if known is not None and value not in known:
-            raise ValueError(f"{name} must be one of {', '.join(known)}; got {value!r}")
     batch, channels, height, width = case.shape
     generator = torch.Generator(device).manual_seed(0)
     out, x, noise = (

@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> None:
     from ..bench.ops import measure
     from ..storage import write_json
 
+    if unknown := set(options.op or ()) - set(cases.OPS):
+        raise ValueError(f"op must be one of {', '.join(cases.OPS)}; got {min(unknown)!r}")
     with chosen_device(options) as device:
         report: dict[str, Any] = {"machine": describe_machine(device), "results": []}
         print_machine(report)

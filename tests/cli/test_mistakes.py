@@ -90,6 +90,7 @@ def test_an_output_that_cannot_be_written_is_found_first(command, model, complai
         ("inspect --num 99999999999", "num must be a whole number from 1 to"),
         ("train model --out run --batch-size 99999999999", "batch_size must be"),
         ("eval model --data absent", "absent: No such file or directory; check the name"),
+        ("bench ops --op dual_step nothing --json speeds", "got 'nothing'"),
         ("sample --device hpu", "no such device"),
     ],
 )
