@@ -1,7 +1,6 @@
-"""Every public function but the step and loss ops, small and large, beside its plain twin."""
+"""Functions beyond the step and loss ops, small and large, each beside its eager twin."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -135,11 +134,8 @@ def files() -> Iterator[Case]:
 
 
 def main() -> None:
-    """Arguments, if any, choose among the groups."""
     for group in norms, posteriors, schedulers, fused_networks, samplers, files:
-        for name, ours, plain in (
-            group() if group.__name__ in (sys.argv[1:] or [group.__name__]) else ()
-        ):
+        for name, ours, plain in group():
             found = time_interleaved({"ours": ours, "plain": plain}, torch.device("cpu"), 0.6)
             mine, theirs = (timing.median_us for timing in found.values())
             print(f"{theirs / mine:6.2f}× {mine:10.0f} µs  {name}", flush=True)

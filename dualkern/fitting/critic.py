@@ -29,7 +29,10 @@ class Critic:
     ) -> None:
         real, self._jpeg = RealImages(model, data, 0, labelled=False), jpeg
         size = min(ENLARGEMENT * max(model.shape or ()), LARGEST_SIZE)
-        self._extractor = extractor or Extractor(NETWORK, size=size, device=device)
+        try:
+            self._extractor = extractor or Extractor(NETWORK, size=size, device=device)
+        except OSError as error:
+            raise OSError(f"cannot download {NETWORK}; go online, or give no data") from error
         with torch.no_grad():
             batches = torch.arange(min(REAL_NUM, len(real))).split(BATCH_SIZE)
             seen = [self._extractor.stages(real(rows)[0].to(device)) for rows in batches]
