@@ -143,7 +143,11 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_the_bundled_model_is_small_and_draws_objects_on_black():
-    assert sum(file.stat().st_size for file in BUNDLED.rglob("*") if file.is_file()) <= 3e6
+    sizes = {
+        name: sum(file.stat().st_size for file in (BUNDLED / name).rglob("*") if file.is_file())
+        for name in ("fashion-mnist", "cifar10")
+    }
+    assert sizes["fashion-mnist"] <= 3e6 and sizes["cifar10"] <= 5e5  # the second is only adapters
     images = dk.Sampler(dk.load(), 10).sample(16)
     corners, centre = images[..., [0, 0, -1, -1], [0, -1, 0, -1]], images[..., 10:18, 10:18]
     assert corners.mean() < -0.95 and centre.mean() > -0.3 and centre.std(0).mean() > 0.25

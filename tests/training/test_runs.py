@@ -41,7 +41,7 @@ from tests.training.runs import EVERYTHING, finish
 
 def half_written(dense, path, metadata):
     real(dense, path, metadata)
-    if '"step": 14' in metadata["record"]:
+    if '"step": 14' in metadata.get("record", ""):
         os.truncate(path, 1000)
         os.kill(os.getpid(), 9)
 
