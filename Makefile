@@ -2,7 +2,6 @@ PYTHON ?= python3
 OUT ?= out
 BIN := .venv/bin
 INSTALLED := .venv/installed
-OLDEST_TRITON := build/triton-3.6
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: demo test lint bench gpu-wheels gpu-check
@@ -10,11 +9,6 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 demo: $(INSTALLED)
 	$(BIN)/dualkern sample --out $(OUT)/demo.png --overwrite
 
-# Triton is published for Linux only.
-ifeq ($(shell uname),Linux)
-test: $(OLDEST_TRITON)
-test: export DUALKERN_OLDEST_TRITON := $(abspath $(OLDEST_TRITON))
-endif
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -44,6 +38,3 @@ $(BIN)/pip:
 $(INSTALLED): $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
-
-$(OLDEST_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.*'

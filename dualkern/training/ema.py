@@ -1,14 +1,11 @@
 import copy
-from typing import Generic, TypeVar
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-Module = TypeVar("Module", bound=nn.Module)
 
-
-class Ema(Generic[Module]):
+class Ema[Module: nn.Module]:
     """A float32 running average of a module's trainable weights."""
 
     def __init__(self, module: Module, decay: float, warm_up: bool = True) -> None:

@@ -6,7 +6,7 @@ Each call checks the block anew, so hooks and LoRA layers may come and go afterw
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from diffusers.models.attention_processor import Attention
@@ -19,9 +19,6 @@ from ...ops.norm import normalize
 from . import blocks
 from .engines import engine_for, runs_natively
 from .ordinary import is_conv, is_layer, is_ordinary, stock_class
-
-Model = TypeVar("Model", bound=nn.Module)
-
 
 # Smaller inputs are left to diffusers' own forward: the time goes to Python, or with few pixels to
 # transforming the weights. All but the GPU's figure are measured crossovers.
@@ -128,7 +125,7 @@ _BETWEEN_BLOCKS: dict[str, type] = {
 _FUSED = {kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample)}
 
 
-def fuse(model: Model) -> Model:
+def fuse[Model: nn.Module](model: Model) -> Model:
     """Speed up a diffusers model's resnets, attention and upsamplers, in place, and return it.
 
     The parameters and the state dict stay as they are, and nothing is cached.
