@@ -42,7 +42,8 @@ def add_sampler_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--compile",
         action=argparse.BooleanOptionalAction,
-        help="run the network under torch.compile (default: on CUDA)",
+        default=False,
+        help="run the network under torch.compile, which takes minutes to set up",
     )
 
 

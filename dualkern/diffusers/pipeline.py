@@ -74,7 +74,7 @@ class DualPipeline(DiffusionPipeline):
         if output_type not in ("pil", "np", "pt"):
             raise ValueError(f"output_type must be pil, np or pt; got {output_type!r}")
         options |= {"steps": num_inference_steps, "eta": eta}
-        # Kept, since on CUDA it holds the compiled network and its graph.
+        # Kept, since on CUDA it holds the CUDA graph.
         settings = id(self.model), _comparable(options)
         if settings != self._sampler[0]:
             self._sampler = settings, Sampler(self.model, **options)

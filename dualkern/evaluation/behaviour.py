@@ -45,7 +45,7 @@ def observe(
     real = None if data is None else RealImages(model, data, seed)(torch.arange(num))
     last = model.schedule.last_timestep(model.prediction)
     timesteps = [t for t in model.schedule.timesteps(steps, "linspace") if t <= last]
-    sampler = Sampler(model, timesteps=timesteps, solver="ddim", compile=False)
+    sampler = Sampler(model, timesteps=timesteps, solver="ddim")
     generators = image_generators(seed, range(num), sampler.device)
 
     def noise() -> Tensor:
@@ -56,7 +56,7 @@ def observe(
     x0, cond = x0.to(sampler.device), {} if labels is None else {LABELS: labels}
     errors = []
     for t in timesteps:
-        one_step = Sampler(model, timesteps=[t], solver="ddim", compile=False)
+        one_step = Sampler(model, timesteps=[t], solver="ddim")
         estimates = one_step.trace(q_sample(x0, noise(), t, model.schedule), cond).estimates[0]
         errors.append((estimates - x0).square().flatten(1).mean(1))
     return Behaviour(

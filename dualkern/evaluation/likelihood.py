@@ -62,7 +62,7 @@ def bits_per_dim(
     weight = model.first_weight()
     device = images.device if weight is None else weight.device
     dtype = working_dtype(images if weight is None else weight)
-    network = Network(model, range(len(model.schedule) - 1, -1, -1), compile=False)
+    network = Network(model, range(len(model.schedule) - 1, -1, -1))
     parts = []
     for rows in torch.arange(len(images), device="cpu").split(batch_size):
         x0, start = images.detach()[rows].to(device, dtype), first_index + int(rows[0])

@@ -38,7 +38,7 @@ def clipped(model: Denoiser, x: Tensor) -> Tensor:
 
 
 def step_at(model: Denoiser, cases: Cases, x: Tensor, t: int) -> Step:
-    one_step = Sampler(model, solver="ddim", timesteps=[t], compile=False)
+    one_step = Sampler(model, solver="ddim", timesteps=[t])
     estimates = torch.cat([run.estimates[0] for run in cases.traces(one_step, x)], 1)
     return Step(x, clipped(model, estimates))
 

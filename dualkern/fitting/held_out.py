@@ -14,7 +14,7 @@ from .teacher import Cases, Teacher
 
 
 def untuned(model: Denoiser, steps: int) -> Sampler:
-    return Sampler(model, steps, defaults.SOLVER, compile=False)
+    return Sampler(model, steps, defaults.SOLVER)
 
 
 def against_teacher(
@@ -47,4 +47,4 @@ def nearer_to_data(
 def _tuned(model: Denoiser, table: Table) -> Sampler:
     trial = copy.copy(model)
     trial.tables = {len(table.timesteps): table}
-    return Sampler(trial, len(table.timesteps), "tuned", compile=False)
+    return Sampler(trial, len(table.timesteps), "tuned")

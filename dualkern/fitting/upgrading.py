@@ -88,9 +88,7 @@ def _with_new_adapter(base: Denoiser, seed: int) -> Upgraded:
 
 def _own_samples(base: Denoiser, num: int, seed: int) -> Source:
     count = -(-num // USES_OF_A_SAMPLE)
-    batches = Sampler(base, min(OWN_STEPS, len(base.schedule) - 1), compile=False).batches(
-        count, seed, BATCH_SIZE
-    )
+    batches = Sampler(base, min(OWN_STEPS, len(base.schedule) - 1)).batches(count, seed, BATCH_SIZE)
     samples = torch.cat(
         list(tqdm(batches, "Sampling", -(-count // BATCH_SIZE), False, disable=None))
     )

@@ -1,7 +1,6 @@
 """How the sampler calls a model: in eval mode, at a precision, fused and compiled or not."""
 
 import sys
-import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
@@ -22,7 +21,7 @@ class Network:
         model: Denoiser,
         timesteps: Sequence[int],
         dtype: torch.dtype | None = None,
-        compile: bool | None = None,
+        compile: bool = False,
         fuse: bool = True,
         adapter: Mapping[str, Tensor] | None = None,  # a table's, in place of the model's own
     ) -> None:
@@ -45,25 +44,13 @@ class Network:
         self._active = model
         self._compiled: dict[Denoiser, Any] = {}
 
-    def compiles(self, device: torch.device) -> bool:
-        return device.type == "cuda" if self.compile is None else self.compile
-
     def __call__(self, x_t: Tensor, t: Tensor, /, **cond: Any) -> Tensor | Heads:
         model = self._active
-        if not self.compiles(x_t.device):
+        if not self.compile:
             return model(x_t, t, **cond)
         if model not in self._compiled:
             self._compiled[model] = torch.compile(model, dynamic=False)
-        try:
-            return self._compiled[model](x_t, t, **cond)
-        except RuntimeError as error:
-            if self.compile:
-                raise
-            # If the fault is the network's and not the compiler's, it shows here.
-            out = model(x_t, t, **cond)
-            self.compile = False
-            warnings.warn(f"the network runs uncompiled: {error}", stacklevel=2)
-            return out
+        return self._compiled[model](x_t, t, **cond)
 
     @contextmanager
     def running(self, x: Tensor) -> Iterator[None]:

@@ -20,7 +20,7 @@ from .traces import Trace, mean_gates, trace
 
 
 class Sampler:
-    """Draws samples from a model. On CUDA it compiles the network and replays a CUDA graph.
+    """Draws samples from a model. On CUDA it replays a CUDA graph.
 
     Without a `solver` it runs the model's table for this many steps, if there is one that was
     fitted under the other settings, and otherwise a closed-form solver.
@@ -48,7 +48,7 @@ class Sampler:
         after_step: Callable[[Tensor, int], Tensor | None] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        compile: bool | None = None,
+        compile: bool = False,
         graph: bool | Literal["auto"] = "auto",
         fuse: bool = True,
         gate: Gate = "learned",
@@ -193,7 +193,7 @@ class Sampler:
         device, weight = self.device, self.model.first_weight()
         dtype = torch.float32 if weight is None else reference.working_dtype(weight)
         # A short last batch is padded where another size would be compiled or captured anew.
-        pads = self._network.compiles(device) or self._captures(device)
+        pads = self._network.compile or self._captures(device)
         shape, job, solve = self.model.shape, object(), self.for_guidance(guidance)._solve
 
         def batch(start: int) -> Tensor:
