@@ -15,7 +15,8 @@ from .coefficients import SIGNAL, level_table
 SPACINGS = ("trailing", "leading", "linspace", "quadratic", "logsnr", "tapered")
 MAX_BETA = 0.999
 # Limits for counts of these names, wherever they are given: more is a slip, and would only hang.
-_LARGEST = {"num": 10**7, "data_num": 10**8, "batch_size": 1 << 20, "num_timesteps": 10**6}
+_LARGEST = {"num": 10**7, "data_num": 10**8, "batch_size": 1 << 20}
+_LARGEST |= dict.fromkeys(("num_timesteps", "num_train_timesteps"), 10**6)
 
 
 class Schedule:
