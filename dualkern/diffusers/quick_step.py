@@ -14,8 +14,10 @@ from ..backends.reference import working_dtype
 from ..coefficients import COLUMNS, ESTIMATES, REACH, step_row
 from ..ops.checks import Image, check_clip, check_prediction
 from ..ops.context import is_traced, is_transformed
+from .tables import edits
 
 _ABSENT = (None,) * 8  # the inputs between the image and the levels
+_HOST = torch.device("cpu")
 
 
 class _Prepared(NamedTuple):
@@ -26,10 +28,9 @@ class _Prepared(NamedTuple):
 
 class QuickStep:
     def __init__(self) -> None:
-        self._key: object = None
-        self._timesteps: Tensor | None = None
-        self._listed: list[int] = []
-        self._prepared: _Prepared | None = None
+        self._seen: tuple[object, object, object] = None, None, None
+        # One attribute, so that a thread never pairs its own key with another's launch.
+        self._kept: tuple[object, _Prepared | None] = None, None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return QuickStep, ()  # a launch cannot be copied
@@ -44,22 +45,24 @@ class QuickStep:
             return None
         if type(t) is Tensor and t.is_cpu and t.dtype is torch.int64 and not t.ndim:
             t = int(t)
+        if type(t) is not int:
+            return None
         config = scheduler.config
-        clip = config["clip_sample_range"] if config["clip_sample"] else None
-        if self._timesteps is not scheduler.timesteps:  # each run makes them anew, mostly the same
-            self._timesteps, self._listed = scheduler.timesteps, scheduler.timesteps.tolist()
+        clip = config.clip_sample_range if config.clip_sample else None
         key = (
             (out.shape, out.stride(), out.dtype, out.is_cpu or out.device),
             (x.shape, x.stride(), x.dtype, x.is_cpu or x.device),
-            (config["prediction_type"], clip, keep, requested.get()),
-            (self._listed, scheduler.schedule, scheduler.num_inference_steps),
+            (config.prediction_type, clip, keep, requested.get()),
+            self._course(scheduler),
         )
-        if key != self._key:
-            self._prepared, self._key = _prepare(scheduler, out, x, clip, keep), key
-        if self._prepared is None or type(t) is not int:
+        known, prepared = self._kept
+        if key != known:
+            prepared = _prepare(scheduler, out, x, clip, keep)
+            self._kept = key, prepared
+        if prepared is None:
             return None
 
-        options, rows, launch = self._prepared
+        options, rows, launch = prepared
         if (row := rows.get(t)) is None:
             return None
         x_prev, x0 = torch.empty_like(x), torch.zeros_like(x)
@@ -67,6 +70,17 @@ class QuickStep:
         inputs = tuple.__new__(Inputs, (out, None, None, x, *_ABSENT, row))
         launch(tuple.__new__(Call, (inputs, options, (x_prev,), (), row, (x0, None, None))))
         return x_prev, x0
+
+    def _course(self, scheduler: Any) -> object:
+        """The levels and the steps between them, by value: each run makes its timesteps anew."""
+        levels, listed = scheduler.alphas_cumprod, scheduler.timesteps
+        final, steps = scheduler.final_alpha_cumprod, scheduler.num_inference_steps
+        state = id(levels), edits(levels), id(listed), edits(listed), id(final), steps
+        seen, course, _ = self._seen
+        if state != seen:
+            course = scheduler.schedule, scheduler.next_timesteps(_HOST).tolist(), steps
+            self._seen = state, course, (levels, listed, final)  # held, so no id is reused
+        return course
 
 
 def _prepare(
@@ -83,7 +97,8 @@ def _prepare(
     bound, keep = check_clip(clip, "keep" if keep else "rederive")
     options = Options(0, -1, 0, 0, dual, 1, 0.0, bound, keep)
 
-    schedule, t = scheduler.schedule, scheduler.timesteps.cpu().long()
+    schedule = scheduler.schedule_for(prediction)
+    t = torch.as_tensor(scheduler.timesteps).cpu().long()
     t = t[(t >= 0) & (t <= schedule.last_timestep(prediction))]
     t_prev = scheduler.next_timesteps(t.device)[t]
     steps = torch.stack(step_row(schedule.levels, t, t_prev, 0.0, COLUMNS[prediction], keep), 1)

@@ -1,36 +1,49 @@
-"""DDIMScheduler's interface on the fused step."""
+"""The interfaces of DDIMScheduler and DDPMScheduler, on the fused step."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from diffusers.configuration_utils import register_to_config
+from diffusers.configuration_utils import FrozenDict, register_to_config
 from diffusers.schedulers.scheduling_ddim import DDIMScheduler, DDIMSchedulerOutput
+from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
-from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from ..bound import noise_scale
-from ..coefficients import SIGNAL
-from ..ops import ddim_step, q_sample
+from ..models.scheduler_config import check_discrete, check_settings, class_defaults
+from ..ops import q_sample
 from ..ops.checks import check_eta
+from ..sampling.noise import Generators
 from ..schedule import Schedule, check_count
+from .general_step import as_images, by_sample, general_step
 from .quick_step import QuickStep
+from .tables import Derived, schedule_of, successors, uncut
 
-_IMAGE_RANKS = 3, 4, 5
-_VARIANCES = "fixed_small", "fixed_small_log", "fixed_large", "learned_range"
+type Result = DDIMSchedulerOutput | tuple[Tensor, Tensor]
+_OTHER_SOLVERS_DEFAULTS = ("timestep_spacing", "linspace"), ("set_alpha_to_one", False)
+
+
+class _StepMethod:
+    """Pipelines pass η = 0 to any `step` whose signature names it, so a set η must go unnamed."""
+
+    def __get__(self, scheduler: Any, owner: Any) -> Callable[..., Result]:
+        if scheduler is None:
+            return owner._step
+        return scheduler._step_with_own_eta if scheduler.config.eta else scheduler._step
 
 
 # A saved pipeline finds its scheduler's loader by the name SchedulerMixin in this module.
 class DualScheduler(DDIMScheduler, SchedulerMixin):
-    """Takes the dual step for an output of 2C+1 channels, and DDIMScheduler's for one of C.
+    """Takes the dual step for an output of 2C+1 channels, and the usual one for an output of C.
 
-    `eta` serves callers that pass none. At 1 they get DDPMScheduler's step: its `variance_type`,
-    and its way of clipping.
+    It stands in for DDIMScheduler, and with `eta=1` for DDPMScheduler.
     """
 
     timesteps: Tensor
+    step = _StepMethod()
 
     @register_to_config
     def __init__(
@@ -53,139 +66,191 @@ class DualScheduler(DDIMScheduler, SchedulerMixin):
         eta: float = 0.0,
         variance_type: str = "fixed_small",
     ) -> None:
-        if check_eta(eta) == 1 and variance_type not in _VARIANCES:
-            known = ", ".join(_VARIANCES)
-            raise ValueError(f"variance_type must be one of {known}; got {variance_type!r}")
-        # Undecorated, or it would register its own defaults over this config.
-        DDIMScheduler.__init__.__wrapped__(
-            *(self, num_train_timesteps, beta_start, beta_end, beta_schedule, trained_betas),
-            set_alpha_to_one=set_alpha_to_one,
-            rescale_betas_zero_snr=rescale_betas_zero_snr,
-        )
-        # Each is kept with what it was made from, since pipelines assign to those attributes.
-        self._schedule: tuple[Any, Any] = None, None
-        self._successors: tuple[Any, Any, Any] = None, None, None
+        check_eta(eta)
+        check_settings(self.config)
+        check_count(num_train_timesteps, "num_train_timesteps")
+        try:
+            # It has more kinds of β than DDIMScheduler. Undecorated, it leaves the config alone.
+            DDPMScheduler.__init__.__wrapped__(
+                *(self, num_train_timesteps, beta_start, beta_end, beta_schedule, trained_betas),
+                variance_type=variance_type,
+                rescale_betas_zero_snr=rescale_betas_zero_snr,
+            )
+        except NotImplementedError as error:
+            raise ValueError(f"beta_schedule {beta_schedule!r} is not supported") from error
+        self.final_alpha_cumprod = self.one if set_alpha_to_one else self.alphas_cumprod[0]
+        self._whole = self.timesteps  # as set_timesteps left them, before any slicing
+        self._schedule, self._faint_schedule = Derived(), Derived()
+        self._end, self._successors = Derived(), Derived()
         self._quick = QuickStep()
+
+    @classmethod
+    def from_config(
+        cls, config: Any = None, return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        """Refuses the config of a kind of model that it cannot step, and other solvers' options."""
+        if not isinstance(config, dict):
+            source = kwargs.pop("pretrained_model_name_or_path", config)
+            if source is None:
+                raise ValueError("from_config needs a scheduler's config")
+            return cls.from_pretrained(source, return_unused_kwargs=return_unused_kwargs, **kwargs)
+        settings = _inherited(config)
+        settings |= {name: value for name, value in kwargs.items() if name in settings}
+        # A live scheduler's config lists all its options; one that was typed in need not.
+        is_live = isinstance(config, FrozenDict) or "_use_default_values" in config
+        check_discrete(settings | kwargs, whole=is_live)
+        if not return_unused_kwargs:
+            others = set().union(*map(cls._get_init_keys, cls._get_compatibles()))
+            for name in sorted((others - cls._get_init_keys(cls)) & kwargs.keys()):
+                if kwargs[name]:
+                    raise ValueError(f"{name} is another solver's option; DualScheduler has none")
+        return super().from_config(settings, return_unused_kwargs, **kwargs)
 
     @property
     def schedule(self) -> Schedule:
-        if self._schedule[0] is not self.alphas_cumprod:
-            self._schedule = self.alphas_cumprod, Schedule(self.alphas_cumprod)
-        return self._schedule[1]
+        return self._schedule.get(schedule_of, self.alphas_cumprod)
+
+    def schedule_for(self, prediction: str) -> Schedule:
+        """Where there is no signal, ε gives an infinite x0, which is of use once it is clipped."""
+        schedule, config = self.schedule, self.config
+        undefined = schedule.ends_without_signal and prediction == "epsilon"
+        if undefined and (config.clip_sample or config.thresholding):
+            return self._faint_schedule.get(schedule_of, self.alphas_cumprod, False)
+        return schedule
 
     def set_timesteps(
-        self, num_inference_steps: int, device: str | torch.device | None = None
+        self,
+        num_inference_steps: int | None = None,
+        device: str | torch.device | None = None,
+        timesteps: Sequence[int] | Tensor | None = None,
     ) -> None:
-        total = len(self.schedule)
-        check_count(num_inference_steps, "num_inference_steps", most=total)
-        super().set_timesteps(num_inference_steps)
-        # Rounding can add a timestep to diffusers' trailing list, and an offset can overshoot.
-        chosen = self.timesteps[:num_inference_steps]
-        self.timesteps = (chosen - (chosen[0] + 1 - total).clamp(min=0)).to(device)
+        """Give a number of steps, or a falling list of timesteps."""
+        if (num_inference_steps is None) == (timesteps is None):
+            raise ValueError("give either num_inference_steps or timesteps")
+        total = self.config.num_train_timesteps
+        if total > (levels := len(self.schedule)):
+            raise ValueError(f"num_train_timesteps is {total}, but there are only {levels} betas")
+        self._last_landing()  # read now, since a compiled step could not
+        if timesteps is None:
+            steps = _as_whole(num_inference_steps)
+            check_count(steps, "num_inference_steps", most=total)
+            super().set_timesteps(steps)
+            # Rounding can add a timestep to diffusers' trailing list, and an offset can overshoot.
+            chosen = self.timesteps[:steps]
+            chosen = chosen - (chosen[0] + 1 - total).clamp(min=0)
+        else:
+            chosen = torch.as_tensor(timesteps, device="cpu").to(torch.int64, copy=True)
+            falling = chosen.ndim == 1 and len(chosen) and (chosen.diff() < 0).all()
+            if not (falling and 0 <= chosen[-1] <= chosen[0] < total):
+                raise ValueError(
+                    f"timesteps must be a strictly falling list, from at most {total - 1} to at "
+                    f"least 0; got {chosen.tolist()}"
+                )
+        self.timesteps = self._whole = chosen.to(device)
+        self.num_inference_steps, self.custom_timesteps = len(chosen), timesteps is not None
+        self._successors = Derived()
 
-    def step(
+    def _step(
         self,
         model_output: Tensor,
         timestep: int | Tensor,
         sample: Tensor,
         eta: float | None = None,
         use_clipped_model_output: bool | None = None,
-        generator: torch.Generator | list[torch.Generator] | None = None,
+        generator: Generators = None,
         variance_noise: Tensor | None = None,
         return_dict: bool = True,
-    ) -> DDIMSchedulerOutput | tuple[Tensor, Tensor]:
-        config = self.config
-        if not (config["eta"] if eta is None else eta) and not config["thresholding"]:
-            results = self._quick(
-                self, model_output, timestep, sample, not use_clipped_model_output
+    ) -> Result:
+        """DDIMScheduler's arguments."""
+        config, results = self.config, None
+        if eta is None and config.eta != 1:
+            eta = config.eta
+        rederive = eta is None if use_clipped_model_output is None else use_clipped_model_output
+        if eta == 0 and not config.thresholding:
+            results = self._quick(self, model_output, timestep, sample, not rederive)
+        if results is None:
+            results = general_step(
+                self, model_output, timestep, sample, eta, rederive, generator, variance_noise
             )
-            if results is not None:
-                return _as_output(*results) if return_dict else results
-        if sample.ndim not in _IMAGE_RANKS:
-            noise = None if variance_noise is None else _as_images(variance_noise)
-            options = eta, use_clipped_model_output, generator, noise, False
-            results = self.step(_as_images(model_output), timestep, _as_images(sample), *options)
-            x_prev, x0 = (x.view(sample.shape) for x in results)
-            return _as_output(x_prev, x0) if return_dict else (x_prev, x0)
-        schedule = self.schedule
-        as_ddpm = eta is None and config.eta == 1
-        eta = config.eta if eta is None else eta
-        rederive = as_ddpm if use_clipped_model_output is None else use_clipped_model_output
-        if self.num_inference_steps is None and not as_ddpm:
-            raise ValueError("call set_timesteps before step")
-        # As tensors, timesteps share one prepared call, and need not be read from a GPU.
-        t = (
-            timestep
-            if isinstance(timestep, Tensor)
-            else torch.scalar_tensor(timestep, dtype=torch.int64)
+        return _as_output(*results) if return_dict else results
+
+    def _step_with_own_eta(
+        self,
+        model_output: Tensor,
+        timestep: int | Tensor,
+        sample: Tensor,
+        generator: Generators = None,
+        return_dict: bool = True,
+        **options: Any,
+    ) -> Result:
+        """DDPMScheduler's arguments. DDIMScheduler's others are taken by keyword."""
+        if isinstance(generator, Number):
+            raise TypeError("a scheduler that has its own eta takes another only by keyword")
+        return self._step(
+            model_output, timestep, sample, generator=generator, return_dict=return_dict, **options
         )
-        t_prev = self.next_timesteps(t.device).take(t)
-
-        out, variance, channels = model_output, None, sample.shape[1]
-        if config.variance_type == "learned_range" and out.shape[1] in (
-            2 * channels,
-            3 * channels + 1,
-        ):
-            out, variance = out[:, :-channels], out[:, -channels:]
-        prediction = "dual" if out.shape[1] == 2 * channels + 1 else config.prediction_type
-        if out.dtype is not sample.dtype:
-            sample = sample.to(torch.promote_types(sample.dtype, out.dtype))
-
-        noise = None
-        if eta > 0:
-            if generator is not None and variance_noise is not None:
-                raise ValueError("pass generator or variance_noise, not both")
-            noise = variance_noise
-            if noise is None:
-                noise = randn_tensor(sample.shape, generator, sample.device, out.dtype)
-            noise = self._widened(noise, t, t_prev, variance) if as_ddpm else noise
-            noise = noise.to(sample.dtype).expand_as(sample)
-
-        clip = config.clip_sample_range if config.clip_sample and not config.thresholding else None
-        x0 = ddim_step(out, sample, t, -1, schedule, prediction, clip=clip)
-        if config.thresholding:
-            raw, x0 = x0, self._threshold_sample(x0)
-            x_prev = ddim_step(
-                x0 if rederive else raw, sample, t, t_prev, schedule, "sample", eta, noise
-            )
-            if not rederive:
-                signal = schedule.levels_on(t.device)[:, SIGNAL].take(t_prev + 1)
-                x_prev = x_prev + _by_sample(signal.to(x_prev), x_prev) * (x0 - raw)
-        else:
-            x_prev = ddim_step(
-                *(out, sample, t, t_prev, schedule, prediction, eta, noise, clip),
-                clip_mode="rederive" if rederive else "keep",
-            )
-        return _as_output(x_prev, x0) if return_dict else (x_prev, x0)
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         dtype, t = torch.result_type(original_samples, noise), timesteps.flatten()
         x0, noise, _ = torch.broadcast_tensors(
-            original_samples, noise, _by_sample(t, original_samples)
+            original_samples, noise, by_sample(t, original_samples)
         )
-        images, noise = _as_images(x0.to(dtype)), _as_images(noise.to(dtype))
-        return q_sample(images, noise, t.to(x0.device).expand(len(x0)), self.schedule).view(
-            x0.shape
-        )
+        images, noise = as_images(x0.to(dtype)), as_images(noise.to(dtype))
+        noisy = q_sample(images, noise, t.to(x0.device).expand(len(x0)), self.schedule)
+        return noisy.reshape(x0.shape)
 
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return self.add_noise(noise, -sample, timesteps)
 
-    def next_timesteps(self, device: torch.device) -> Tensor:
-        """For any timestep, the highest in the list that lies below it."""
-        if self._successors[0] is not self.timesteps or self._successors[1] != device:
-            rising = self.timesteps.long().sort().values.to(device)
-            below = torch.searchsorted(rising, torch.arange(len(self.schedule), device=device))
-            end = rising.new_full((1,), -1 if self.config.set_alpha_to_one else 0)
-            self._successors = self.timesteps, device, torch.cat([end, rising])[below]
-        return self._successors[2]
+    def next_timesteps(self, device: torch.device, as_ddpm: bool = False) -> Tensor:
+        """For any timestep, the one that a step from it lands on; −1 is the clean image."""
+        end = -1 if as_ddpm else self._last_landing()
+        # A list that is cut short ends where it was cut, but DDPMScheduler's ends clean.
+        resumes = not as_ddpm or self.num_inference_steps is None
+        resumes = resumes and self.timesteps is not self._whole
+        settings = resumes, len(self.schedule), end, device
+        return self._successors.get(self._find_successors, self.timesteps, *settings)
 
-    def _widened(self, noise: Tensor, t: Tensor, t_prev: Tensor, variance: Tensor | None) -> Tensor:
-        """The step scales noise by the small variance; this makes up the difference."""
-        if variance is None and self.config.variance_type != "fixed_large":
-            return noise
-        variance = torch.ones_like(noise) if variance is None else variance
-        return noise * noise_scale(variance, t, t_prev, self.schedule.levels_on(noise.device))
+    def _find_successors(self, timesteps: Tensor, resumes: bool, *settings: Any) -> Tensor:
+        return successors(uncut(timesteps, self._whole) if resumes else timesteps, *settings)
+
+    def _last_landing(self) -> int:
+        return self._end.get(self._find_landing, torch.as_tensor(self.final_alpha_cumprod))
+
+    def _find_landing(self, final: Tensor) -> int:
+        if final == 1:
+            return -1
+        if float(final) not in (float(self.alphas_cumprod[0]), float(self.alphas[0])):
+            raise ValueError(f"final_alpha_cumprod must be 1 or alphas_cumprod[0]; got {final:g}")
+        return 0
+
+    def previous_timestep(self, timestep: int | Tensor) -> Tensor:
+        t = torch.as_tensor(timestep).long()
+        return self.next_timesteps(t.device, self.config.eta == 1).take(t)
+
+    def _get_variance(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """Pipelines call this, and the two classes give it different arguments."""
+        kind = DDPMScheduler if self.config.eta == 1 else DDIMScheduler
+        return kind._get_variance(self, *arguments, **keywords)
+
+
+def _inherited(config: dict[str, Any]) -> dict[str, Any]:
+    """diffusers swaps the old class's defaults for the new one's, even those of the model's βs."""
+    defaults = class_defaults(config).items()
+    settings = {name: value for name, value in defaults if name.startswith("beta_")} | dict(config)
+    if left := settings.get("_use_default_values"):
+        settings["_use_default_values"] = [
+            name
+            for name, value in _OTHER_SOLVERS_DEFAULTS
+            if name in left and settings.get(name) == value
+        ]
+    return settings
+
+
+def _as_whole(value: Any) -> Any:
+    """diffusers takes a count as a tensor or as 50.0 too."""
+    value = value.item() if isinstance(value, Tensor | np.ndarray) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _as_output(x_prev: Tensor, x0: Tensor) -> DDIMSchedulerOutput:
@@ -195,11 +260,3 @@ def _as_output(x_prev: Tensor, x0: Tensor) -> DDIMSchedulerOutput:
     OrderedDict.__setitem__(output, "pred_original_sample", x0)
     vars(output).update(prev_sample=x_prev, pred_original_sample=x0)
     return output
-
-
-def _as_images(x: Tensor) -> Tensor:
-    return x if x.ndim in _IMAGE_RANKS else x.reshape(len(x), x.shape[1] if x.ndim > 1 else 1, -1)
-
-
-def _by_sample(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 1))

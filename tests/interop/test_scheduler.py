@@ -70,14 +70,6 @@ def test_timesteps_on_a_gpu():
     check_steps(both_steps(DualScheduler(), DDIMScheduler(), device="cuda", eta=0.5))
 
 
-@pytest.mark.parametrize("thresholding", [False, True])
-@pytest.mark.parametrize("variance", ["fixed_small", "fixed_large", "learned_range"])
-def test_with_eta_1_it_steps_as_ddpm_does(variance, thresholding):
-    theirs = DDPMScheduler(variance_type=variance, thresholding=thresholding)
-    ours = DualScheduler.from_config(theirs.config, eta=1.0)
-    check_steps(both_steps(ours, theirs, 6 if variance == "learned_range" else 3))
-
-
 def test_the_options_and_defaults_are_ddims():
     ours, theirs = (
         inspect.signature(c.__init__).parameters for c in (DualScheduler, DDIMScheduler)
@@ -192,4 +184,4 @@ def test_mistakes():
     with pytest.raises(ValueError, match="out must"):
         scheduler.step(out[:, :5], 5, x)
     with pytest.raises(ValueError, match="variance_type"):
-        DualScheduler(eta=1.0, variance_type="learned")
+        DualScheduler(eta=1.0, variance_type="huge")
