@@ -1,5 +1,6 @@
 """Images in IDX, .npy and .npz files, which are mapped and never loaded whole."""
 
+import errno
 import gzip
 import math
 import mmap
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any
 
 import numpy as np
@@ -113,7 +114,16 @@ def _unpacked(path: Path, what: str) -> Iterator[IO[bytes]]:
         return
     packed: Any = _member(path, what) if suffix == ".npz" else gzip.open(path)  # noqa: SIM115
     with packed, TemporaryFile() as copy:
-        shutil.copyfileobj(packed, copy)
+        try:
+            # A handle of its own, whose buffer cannot fail a second time when `copy` is closed.
+            with open(copy.fileno(), "wb", closefd=False) as writer:
+                shutil.copyfileobj(packed, writer)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise OSError(
+                f"{gettempdir()} has no room to unpack {path}; free some, or set TMPDIR"
+            ) from error
         copy.seek(0)
         yield copy
 

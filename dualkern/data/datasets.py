@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from .arrays import named_classes
-from .pictures import Size, channels_last, fit, to_levels, upright_rgb, value_range
+from .pictures import Ranges, Size, channels_last, fit, to_levels, upright_rgb, value_range
 
 PROBED = 256  # items that show the set's size, colour and range of values
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "F")
@@ -28,12 +28,12 @@ class Items:
             )
         if not len(dataset):
             raise ValueError("the dataset holds no images")
-        self.dataset = dataset
+        self.dataset, self._ranges = dataset, Ranges()
         sizes, extremes, self.coloured = set(), [], False
         with seeded_host(0):
             for index in np.linspace(0, len(self) - 1, min(len(self), PROBED), dtype=int):
                 with _naming(index):
-                    values = self._values(index)
+                    values = self._values(index, probing=True)
                 sizes.add((values.shape[0], values.shape[1]))
                 extremes += [values.min(), values.max()]
                 self.coloured |= values.shape[2] == 3
@@ -69,10 +69,12 @@ class Items:
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         return image, label
 
-    def _values(self, index: int) -> np.ndarray:
+    def _values(self, index: int, probing: bool = False) -> np.ndarray:
         image, _ = self._parts(index)
         if isinstance(image, Image.Image):
-            return upright_rgb(image)[..., : 1 if image.mode in _GREY_MODES else 3]
+            if probing:
+                self._ranges.include(image)
+            return upright_rgb(image, self._ranges)[..., : 1 if image.mode in _GREY_MODES else 3]
         if isinstance(image, Tensor):
             image = (image.float() if image.is_floating_point() else image).numpy(force=True)
         return channels_last(np.asarray(image)[None])[0]

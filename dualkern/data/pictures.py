@@ -8,18 +8,50 @@ Range = tuple[int, int]  # the values of black and of white
 
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+_SIXTEEN_BITS = 0, 65535
 _SLACK = 0.01  # of a range, for rounding in whatever made the values
 
 
-def upright_rgb(picture: Image.Image) -> np.ndarray:
+class Ranges:
+    """Black and white for pictures of 32 bits, whose files do not say.
+
+    A set is judged as a whole, or a dark picture would get a scale of its own.
+    """
+
+    def __init__(self) -> None:
+        self._extremes: dict[str, np.ndarray] = {}  # by Pillow's mode
+
+    def include(self, picture: Image.Image) -> None:
+        if _is_unscaled(picture):
+            values = np.append(self._extremes.get(picture.mode, []), np.asarray(picture))
+            self._extremes[picture.mode] = np.array([values.min(), values.max()])
+            # Refuses the picture that spoils the range, and no other.
+            to_levels(self._extremes[picture.mode], self.of(picture))
+
+    def of(self, picture: Image.Image) -> Range:
+        if not _is_unscaled(picture):
+            return _SIXTEEN_BITS
+        values = self._extremes.get(picture.mode, np.asarray(picture))
+        if picture.mode == "F":
+            return value_range(values)
+        return (0, 255) if values.max() <= 255 else _SIXTEEN_BITS
+
+
+def _is_unscaled(picture: Image.Image) -> bool:
+    # Pillow widens a 16-bit PGM to 32 bits.
+    return picture.mode == "F" or (picture.mode == "I" and picture.format != "PPM")
+
+
+def upright_rgb(picture: Image.Image, ranges: Ranges) -> np.ndarray:
     """(H, W, 3) bytes as a viewer shows them: turned by the EXIF tag, and on white."""
     picture.load()  # turns a TIFF, and drops its tag
+    bounds = ranges.of(picture)
     # ImageOps.exif_transpose also writes the tags out again, which fails on many cameras' files.
     if (turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
         picture = picture.transpose(Image.Transpose[turn])
     if picture.mode == "F" or picture.mode.startswith("I"):  # Pillow would clip these at 255
         values = np.asarray(picture)
-        grey = to_levels(values, value_range(values) if picture.mode == "F" else (0, 65535))
+        grey = to_levels(values, bounds)
         hidden = values == picture.info.get("transparency", np.nan)
         picture = Image.fromarray(np.where(hidden, np.uint8(255), grey))
     if picture.has_transparency_data:

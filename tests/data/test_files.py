@@ -10,6 +10,7 @@ import torch
 
 from dualkern.data import Images, read_images, to_bytes, to_signal
 from dualkern.data import images as sets
+from tests.data.disks import full_disk
 
 GREY = np.random.default_rng(0).integers(0, 256, (5, 4, 8), dtype=np.uint8)
 COLOUR = np.stack([GREY, GREY // 2, 255 - GREY], -1)
@@ -96,3 +97,10 @@ def test_a_large_file_streams_in_little_memory(tmp_path, monkeypatch, name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < size / 5 and mapped_bytes() - before < size / 5
+
+
+def test_a_full_temporary_folder_is_named(tmp_path):
+    np.savez(path := tmp_path / "a.npz", np.zeros((4, 8, 8), np.uint8))
+    Images(path)  # finds the temporary folder, by writing to it
+    with full_disk(), pytest.raises(OSError, match=r"no room to unpack .*set TMPDIR"):
+        Images(path)

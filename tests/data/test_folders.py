@@ -68,6 +68,60 @@ def test_sixteen_bits_are_scaled(tmp_path, name):
     assert pixels(tmp_path).ravel().tolist() == [0, 1, 128, 255]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "dark", "whole"),
+    [
+        (np.int32, [0, 1], [200, 255]),
+        (np.int32, [0, 255], [51400, 65535]),
+        (np.float32, [0, 1], [200, 255]),
+        (np.float32, [0, 0.004], [0.785, 1]),
+    ],
+)
+def test_thirty_two_bits_take_the_range_of_the_whole_set(tmp_path, dtype, dark, whole):
+    pictures = [Image.fromarray(np.array([row], dtype)) for row in (dark, whole)]
+    for index, picture in enumerate(pictures):
+        put(tmp_path / f"{index}.tif", picture)
+    for data in (tmp_path, pictures):
+        assert Images(data).read([0, 1]).flatten().tolist() == [0, 1, 200, 255]
+
+
+def test_a_picture_in_no_usual_range_is_the_one_named(tmp_path):
+    put(tmp_path / "a.tif", np.array([[0, 255]], np.int32))
+    put(tmp_path / "b.tif", np.array([[0, 10**6]], np.int32))
+    with pytest.raises(ValueError, match=r"b\.tif: expected pixels"):
+        Images(tmp_path)
+
+
+def test_a_dark_sixteen_bit_pgm_stays_dark(tmp_path):
+    put(tmp_path / "a.pgm", np.array([[0, 255]], np.uint16))
+    assert pixels(tmp_path).ravel().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("link", ["cats", "001.Albatross", "dogs/more", "dogs/b.png"])
+def test_a_dangling_link_is_named(tmp_path, link):
+    put(tmp_path / "dogs/a.png", NOISE)
+    (tmp_path / link).symlink_to("/unmounted")
+    with pytest.raises(FileNotFoundError, match=f"{link} is a link to /unmounted"):
+        Images(tmp_path)
+
+
+def test_a_class_without_images_is_named(tmp_path):
+    put(tmp_path / "dogs/a.png", NOISE)
+    (tmp_path / "cats").mkdir()
+    with pytest.warns(UserWarning, match="cats holds no images"):
+        assert Images(tmp_path, labelled=True).classes == ["dogs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.HEIC", "HEIC.*convert it"), ("a.jpg", "HEIC.*convert it"), ("a.cr3", "cr3 files are not")],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, message):
+    (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64))
+    with pytest.raises(ValueError, match=message):
+        Images(tmp_path)
+
+
 def test_cmyk_is_converted(tmp_path):
     put(tmp_path / "a.jpg", Image.new("CMYK", (8, 8), (0, 255, 255, 0)))
     assert pixels(tmp_path)[0, 0, 0].tolist() == RED
