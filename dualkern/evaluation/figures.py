@@ -1,20 +1,20 @@
 """The paper's figures, for any model."""
 
+__lazy_modules__ = ["matplotlib.figure"]
+
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data.output import is_picture, to_arrays
 from ..models import Denoiser
 from ..schedule import check_count
-from ..storage import require_unused, staged, write_json
+from ..storage import new_folder, staged, write_json
 from .behaviour import Behaviour, observe
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 SHOWN_RUNS, SHOWN_STEPS, SINGLE_PIXELS = 3, 10, 8
@@ -38,8 +38,19 @@ def inspect(
     check_count(num, "num")
     check_count(steps, "steps", least=2, most=len(model.schedule))
     check_count(seed, "seed", least=0)
-    require_unused(out := Path(out), "choose another folder")
-    seen = observe(model, data, num, steps, seed)
+    with new_folder(Path(out)) as draft:
+        seen = observe(model, data, num, steps, seed)
+        figures = _figures(model, seen)
+        for name, figure in figures.items():
+            figure.suptitle(title.encode(errors="replace").decode(), parse_math=False)
+            with staged(draft / f"{name}.png") as file:
+                figure.savefig(file, dpi=110)
+        numbers = {"format_version": FORMAT_VERSION, "num": num, **seen.summary()}
+        write_json(draft / "numbers.json", numbers)
+    return [*(Path(out, f"{name}.png") for name in figures), Path(out, "numbers.json")]
+
+
+def _figures(model: Denoiser, seen: Behaviour) -> dict[str, Figure]:
     summary, gates = seen.summary(), seen.run.gates
     pictures = model.shape is not None and is_picture(model.shape) and model.channel_dim in (1, -3)
 
@@ -50,18 +61,10 @@ def inspect(
         figures["gate-maps"] = _gate_maps(seen, gates)
     if pictures:
         figures["strips"] = _strips(seen)
-    paths = [out / f"{name}.png" for name in figures]
-    for figure, path in zip(figures.values(), paths, strict=True):
-        figure.suptitle(title.encode(errors="replace").decode(), parse_math=False)
-        with staged(path) as draft:
-            figure.savefig(draft, dpi=110)
-    write_json(out / "numbers.json", {"format_version": FORMAT_VERSION, "num": num, **summary})
-    return [*paths, out / "numbers.json"]
+    return figures
 
 
-def _figure(rows: int, columns: int, size: tuple[float, float]) -> tuple["Figure", Any]:
-    from matplotlib.figure import Figure
-
+def _figure(rows: int, columns: int, size: tuple[float, float]) -> tuple[Figure, Any]:
     figure = Figure(size, layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
@@ -80,21 +83,21 @@ def _curves(axes: Any, summary: dict[str, Any], key: str, label: str) -> None:
     _over_time(axes, label)
 
 
-def _errors(summary: dict[str, Any]) -> "Figure":
+def _errors(summary: dict[str, Any]) -> Figure:
     figure, ((axes,),) = _figure(1, 1, (6, 4))
     _curves(axes, summary, "error", f"squared error of x0, on {summary['errors_on']}")
     axes.set_yscale("log")
     return figure
 
 
-def _moments(summary: dict[str, Any]) -> "Figure":
+def _moments(summary: dict[str, Any]) -> Figure:
     figure, ((left, right),) = _figure(1, 2, (10, 4))
     _curves(left, summary, "mean", "mean of the estimate of x0")
     _curves(right, summary, "variance", "its variance within a sample")
     return figure
 
 
-def _gate(timesteps: list[int], gates: Tensor) -> "Figure":
+def _gate(timesteps: list[int], gates: Tensor) -> Figure:
     figure, ((axes,),) = _figure(1, 1, (6, 4))
     pixels = gates.flatten(1)
     chosen = torch.linspace(0, pixels.shape[1] - 1, SINGLE_PIXELS + 2)[1:-1].long()
@@ -106,7 +109,7 @@ def _gate(timesteps: list[int], gates: Tensor) -> "Figure":
     return figure
 
 
-def _sheet(rows: list[tuple[str, Tensor]], timesteps: list[int]) -> tuple["Figure", Any]:
+def _sheet(rows: list[tuple[str, Tensor]], timesteps: list[int]) -> tuple[Figure, Any]:
     """A row of pictures for each named steps × C × H × W tensor, and the last gate drawn."""
     steps = torch.linspace(0, len(timesteps) - 1, min(SHOWN_STEPS, len(timesteps))).round().long()
     figure, grid = _figure(len(rows), len(steps), (len(steps) + 1.4, len(rows) + 0.7))
@@ -124,7 +127,7 @@ def _sheet(rows: list[tuple[str, Tensor]], timesteps: list[int]) -> tuple["Figur
     return figure, scale
 
 
-def _gate_maps(seen: Behaviour, gates: Tensor) -> "Figure":
+def _gate_maps(seen: Behaviour, gates: Tensor) -> Figure:
     pairs = zip(seen.run.estimates[:, 0, :SHOWN_RUNS].unbind(1), gates.unbind(1), strict=False)
     rows = [row for blend, gate in pairs for row in (("blend", blend), ("gate", gate))]
     figure, scale = _sheet(rows, seen.timesteps)
@@ -132,7 +135,7 @@ def _gate_maps(seen: Behaviour, gates: Tensor) -> "Figure":
     return figure
 
 
-def _strips(seen: Behaviour) -> "Figure":
+def _strips(seen: Behaviour) -> Figure:
     runs = seen.run.estimates[:, :, :SHOWN_RUNS].unbind(2)
     rows = [row for run in runs for row in zip(seen.names, run.unbind(1), strict=True)]
     return _sheet(rows, seen.timesteps)[0]

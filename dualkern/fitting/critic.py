@@ -32,7 +32,8 @@ class Critic:
         try:
             self._extractor = extractor or Extractor(NETWORK, size=size, device=device)
         except OSError as error:
-            raise OSError(f"cannot download {NETWORK}; go online, or give no data") from error
+            cause = str(error.__cause__ or error).partition("\n")[0]
+            raise OSError(f"cannot download {NETWORK} ({cause}); retry, or give no data") from error
         with torch.no_grad():
             batches = torch.arange(min(REAL_NUM, len(real))).split(BATCH_SIZE)
             seen = [self._extractor.stages(real(rows)[0].to(device)) for rows in batches]

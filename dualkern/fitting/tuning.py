@@ -1,7 +1,8 @@
 """Fits a model's own solver for a number of steps, checks it on other noises, and saves it."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -12,15 +13,16 @@ from tqdm import tqdm
 
 from ..backends.reference import working_dtype
 from ..evaluation import Extractor
-from ..models import Denoiser, load, save
+from ..models import Denoiser, load
 from ..models.digest import model_digest
-from ..models.files import MANIFEST, can_save
+from ..models.files import MANIFEST, can_save, write_model
 from ..models.tables import Table, read_table, table_path, table_paths, write_table
 from ..ops.checks import number
 from ..sampling.conditioning import Conditioning, checked_branches
 from ..sampling.noise import fill_normal, image_generators
 from ..schedule import check_count
-from ..storage import require_unused
+from ..storage import is_unused, locked, new_folder
+from ..training.process import claim_threads
 from .critic import Critic
 from .draft import Draft, follow
 from .held_out import against_teacher, nearer_to_data, untuned
@@ -83,8 +85,7 @@ def tune(
     if data is None and (jpeg or extractor is not None):
         raise ValueError("jpeg and extractor need data")
     digest = model_digest(model)
-    if out is not None:
-        _check_destination(Path(out), digest, counts, overwrite)
+    claim_threads()
 
     draw = partial(_cases, model, seed, cond, uncond, guidance, batch_size)
     many = max(FEWEST_TEACHER_STEPS, TEACHER_STEPS_A_STEP * max(counts))
@@ -94,6 +95,9 @@ def tune(
     tables = {}
     stages = 1 + len(counts) * (trials + rounds + 1)
     with (
+        nullcontext()
+        if out is None
+        else _writer(Path(out), model, digest, counts, overwrite) as write,
         tqdm(total=stages, desc="Tuning", disable=None, leave=False) as bar,
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -115,12 +119,12 @@ def tune(
             tables[count] = table
             bar.update()
 
-    better = {count: table for count, table in tables.items() if table.record["better"]}
+        better = {count: table for count, table in tables.items() if table.record["better"]}
+        model.tables |= better
+        if write is not None and better:
+            write(list(better.values()))
     for count in tables.keys() - better.keys():
         warnings.warn(f"the {count}-step table is no better than no table: dropped", stacklevel=2)
-    model.tables |= better
-    if out is not None and better:
-        _write(model, list(better.values()), Path(out))
     return tables
 
 
@@ -177,22 +181,31 @@ def _cases(
     return Cases(x_T, in_turns(cond), uncond and in_turns(uncond), guidance, batch_size)
 
 
-def _check_destination(out: Path, digest: str, counts: list[int], overwrite: bool) -> None:
-    if (out / MANIFEST).exists():
-        owners = {model_digest(load(out))}
-    else:
-        owners = {read_table(path).model for path in table_paths(out)}
-    if owners != {digest}:
-        require_unused(out, "choose a new folder, or one that holds this model")
-    for path in (table_path(out, count) for count in counts):
-        if path.exists() and not overwrite:
-            raise FileExistsError(f"{path} already exists; pass --overwrite to replace it")
+@contextmanager
+def _writer(
+    out: Path, model: Denoiser, digest: str, counts: list[int], overwrite: bool
+) -> Iterator[Callable[[list[Table]], None]]:
+    """Reserves `out` for the whole fit, so that a second job is refused before it does any work."""
+    remedy = "choose a new folder, or one that holds this model"
+    if is_unused(out) or not ((out / MANIFEST).exists() or table_paths(out)):
+        with new_folder(out, remedy) as draft:
+            # A network that cannot be saved leaves its tables alone, for `load_tables`.
+            whole = can_save(model)
+            yield lambda new: write_model(model, draft) if whole else _write_tables(draft, new)
+        return
+    with locked(out):
+        if (out / MANIFEST).exists() or can_save(model):
+            owners = {model_digest(load(out))}
+        else:
+            owners = {read_table(path).model for path in table_paths(out)}
+        if owners != {digest}:
+            raise FileExistsError(f"{out} already exists; {remedy}")
+        for path in (table_path(out, count) for count in counts):
+            if path.exists() and not overwrite:
+                raise FileExistsError(f"{path} already exists; pass --overwrite to replace it")
+        yield partial(_write_tables, out)
 
 
-def _write(model: Denoiser, new: list[Table], out: Path) -> None:
-    """A network that cannot be saved leaves its tables alone, for `load_tables`."""
-    if can_save(model) and not (out / MANIFEST).exists() and not table_paths(out):
-        save(model, out)
-    else:
-        for table in new:
-            write_table(table, out)
+def _write_tables(folder: Path, tables: list[Table]) -> None:
+    for table in tables:
+        write_table(table, folder)

@@ -1,6 +1,7 @@
 """Fits an adapter on what a frozen U-Net computes for noised images, which is computed once."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..evaluation.real import RealImages
-from ..models import Denoiser, load, save
+from ..models import Denoiser, load
 from ..models.digest import model_digest
+from ..models.files import write_model
 from ..models.fused import can_fuse_whole
 from ..models.fused.adapter import Upgraded
 from ..models.sources import lasting_name
@@ -19,7 +21,8 @@ from ..ops import dual_step_loss, q_sample
 from ..sampling import Sampler
 from ..sampling.guidance import class_labels
 from ..schedule import check_count
-from ..storage import require_unused
+from ..storage import new_folder
+from ..training.process import claim_threads
 from .taps import POOL_BYTES, Tapped, Tapper
 
 BATCH_SIZE, PASSES, LEARNING_RATE = 16, 16, 1e-2
@@ -52,8 +55,21 @@ def upgrade(
     """
     check_count(num, "num")
     check_count(seed, "seed", least=0)
-    if out is not None:
-        require_unused(Path(out), "choose another folder")
+    claim_threads()
+    with nullcontext() if out is None else new_folder(Path(out)) as draft:
+        upgraded = _upgraded(model, data, num, seed, device)
+        if draft is not None:
+            write_model(upgraded, draft)
+    return upgraded
+
+
+def _upgraded(
+    model: Denoiser | str | PathLike[str],
+    data: str | PathLike[str] | None,
+    num: int,
+    seed: int,
+    device: torch.device | str | None,
+) -> Denoiser:
     base = (model if isinstance(model, Denoiser) else load(model)).to(device).eval()
     net, generator = _with_new_adapter(base, seed), torch.Generator().manual_seed(seed)
     if not isinstance(model, Denoiser):
@@ -62,10 +78,7 @@ def upgrade(
     source = _own_samples(base, num, seed) if data is None else RealImages(base, data, seed)
     with torch.inference_mode(False), torch.enable_grad():
         _fit(net, source, num, generator)
-    upgraded = base.around(net, "dual").eval()
-    if out is not None:
-        save(upgraded, out)
-    return upgraded
+    return base.around(net, "dual").eval()
 
 
 def _with_new_adapter(base: Denoiser, seed: int) -> Upgraded:

@@ -1,6 +1,8 @@
 """Our model folder: dualkern.json, any tables/, and either unet/, which diffusers opens, or an
 adapter and the name of its base."""
 
+__lazy_modules__ = ["dualkern.models.fused.adapter"]
+
 import warnings
 from collections.abc import Callable, Mapping
 from os import PathLike
@@ -8,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ..schedule import Schedule
-from ..storage import blamed_on, read_versioned, require_unused, write_json
+from ..storage import blamed_on, new_folder, read_versioned, write_json
 from ..storage.tensors import read_into, read_record, write_safetensors, write_tensors
 from .denoiser import Denoiser, output_channels
 from .digest import model_digest
+from .fused.adapter import Upgraded
 from .tables import TABLES, read_table, table_paths, write_table
 from .unet import read_unet, sample_shape, unet_class
 
@@ -22,8 +25,6 @@ ADAPTER, BASE_COPY = "adapter.safetensors", "base"
 
 
 def can_save(model: Denoiser) -> bool:
-    from .fused.adapter import Upgraded
-
     return isinstance(model.net, (unet_class(), Upgraded))
 
 
@@ -34,11 +35,16 @@ def save(
 
     `training` is kept as a record.
     """
-    net: Any = model.net
     if not can_save(model):
-        raise TypeError(f"only a UNet2DModel can be saved; got {type(net).__name__}")
-    folder, upgraded = Path(folder), not isinstance(net, unet_class())
-    require_unused(folder, "choose another folder")
+        raise TypeError(f"only a UNet2DModel can be saved; got {type(model.net).__name__}")
+    with new_folder(Path(folder)) as draft:
+        write_model(model, draft, training)
+
+
+def write_model(model: Denoiser, folder: Path, training: Mapping[str, Any] | None = None) -> None:
+    """`folder` is a draft, which nobody reads until it is whole."""
+    net: Any = model.net
+    upgraded = isinstance(net, Upgraded)
     manifest = {
         "format_version": FORMAT_VERSION,
         "prediction": model.prediction,
@@ -50,7 +56,6 @@ def save(
         "training": training,
         "alphas_cumprod": model.schedule.alphas_cumprod.tolist(),
     }
-    # Filled in place, since it may be a mount or the working folder; the manifest comes last.
     if upgraded:
         del manifest["alphas_cumprod"]  # the base has them
         manifest |= {"base": _base_reference(model, folder), "training": training or net.record}
@@ -72,7 +77,7 @@ def _base_reference(model: Denoiser, folder: Path) -> dict[str, str | None]:
     digest = model_digest(base)
     if net.base is not None and net.base["digest"] == digest:
         return net.base
-    save(base, folder / BASE_COPY)
+    write_model(base, folder / BASE_COPY)
     return {"source": None, "digest": digest}
 
 
@@ -92,6 +97,9 @@ def read_model(folder: Path, load_base: Callable[[str | Path], Denoiser]) -> Den
     else:
         net = read_unet(folder / "unet")
     with blamed_on(path):
+        for name in ("null_class", "learned_variance"):
+            if manifest.get(name, False) not in (True, False):
+                raise ValueError(f"{name} must be true or false; got {manifest[name]!r}")
         model = Denoiser(
             net,
             net.schedule if "base" in manifest else Schedule(manifest["alphas_cumprod"]),
@@ -118,8 +126,6 @@ def _check_fit(model: Denoiser, config: Any) -> None:
 def _read_upgraded(
     folder: Path, manifest: dict[str, Any], load_base: Callable[[str | Path], Denoiser]
 ) -> Any:
-    from .fused.adapter import Upgraded
-
     reference = manifest["base"]
     if not isinstance(reference, dict) or reference.keys() != {"source", "digest"}:
         raise ValueError(f"the base in {folder / MANIFEST} must have a source and a digest")

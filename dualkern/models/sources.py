@@ -6,8 +6,10 @@ from os import PathLike
 from pathlib import Path
 
 from ..schedule import Schedule
+from ..storage import half_filled
 from .denoiser import Denoiser
-from .files import ADAPTER, MANIFEST, load_tables, read_model
+from .files import MANIFEST, load_tables, read_model
+from .hub import fetch
 from .pipeline_folder import read_pipeline
 from .tables import TABLES, table_paths
 
@@ -26,6 +28,8 @@ def load(
     `schedule` and `prediction` are for a diffusers folder, such as a bare U-Net's.
     """
     folder = _locate(source)
+    if half_filled(folder):
+        raise ValueError(f"{folder} was only partly saved; repeat the command that wrote it")
     if [entry.name for entry in folder.glob("[!.]*")] == [TABLES]:
         raise ValueError(f"{folder} holds tables alone; name their model, and give it as --tables")
     if not (folder / MANIFEST).exists():
@@ -87,12 +91,4 @@ def _locate(source: str | PathLike[str]) -> Path:
     missing = f"{source} is not a folder or a bundled model ({', '.join(bundled)})"
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise FileNotFoundError(missing)
-
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "diffusion_pytorch_model.safetensors", "unet/*model.safetensors", ADAPTER]
-    try:
-        return Path(snapshot_download(source, allow_patterns=wanted))
-    except OSError as error:
-        cause = str(error).strip().splitlines()[0]
-        raise FileNotFoundError(f"{missing}, and downloading it failed: {cause}") from error
+    return fetch(source, missing)

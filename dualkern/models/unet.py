@@ -1,17 +1,22 @@
 """diffusers' UNet2DModel: presets, and its files. diffusers is imported only when needed."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+__lazy_modules__ = ["diffusers", "diffusers.utils"]
+
+from collections.abc import Mapping, Sequence
+from functools import cache
 from inspect import signature
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 import torch
+from diffusers import UNet2DModel
+from diffusers.utils import logging
 
 from ..storage import blamed_on, read_json
+from .quiet import errors_only
+from .weights import checked_variant
 
 _DDPM = {  # where Ho et al.'s network departs from diffusers' defaults
     "attention_head_dim": None,
@@ -50,8 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def unet_class() -> Any:
-    from diffusers import UNet2DModel
-
+    """Call this outside `blamed_on`, or a failure to import diffusers is blamed on a file."""
     return UNet2DModel
 
 
@@ -71,6 +75,8 @@ def unet_config(source: str | PathLike[str]) -> dict[str, Any]:
     config = {name: value for name, value in config.items() if not name.startswith("_")}
     if unknown := config.keys() - signature(unet_class().__init__).parameters.keys():
         raise ValueError(f"{path} sets {', '.join(sorted(unknown))}, which UNet2DModel lacks")
+    with blamed_on(path, "mend it"):
+        _check_types(config)
     return config
 
 
@@ -88,9 +94,10 @@ def build_unet(
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
         config["sample_size"] = height if height == width else (height, width)
+    network = unet_class()
     with blamed_on("the network's config", "compare it with diffusers' UNet2DModel"):
-        _check_numbers(config)
-        unet = unet_class()(**config)
+        _check_types(config)
+        unet = network(**config)
     if shape := sample_shape(unet):
         check_sides(unet, *shape[1:])
     return unet
@@ -112,56 +119,53 @@ def read_unet(folder: Path) -> Any:
             f"{folder} holds a {kind}, and only a UNet2DModel can be loaded; "
             "wrap other networks in dualkern.Denoiser"
         )
-    files = [path for path in folder.glob("diffusion_pytorch_model*.safetensors*") if path.exists()]
-    if not any(path.name.startswith("diffusion_pytorch_model.safetensors") for path in files):
-        raise FileNotFoundError(
-            f"{folder} has no diffusion_pytorch_model.safetensors; fetch it again, or save a .bin "
-            "file anew with diffusers, since pickles are not read"
+    reader, variant = _reader(unet_class()), checked_variant(folder)
+    with errors_only(logging), blamed_on(folder / "config.json"):
+        _check_types(config)
+        unet, report = reader.from_pretrained(
+            folder,
+            variant=variant,
+            use_safetensors=True,
+            low_cpu_mem_usage=False,
+            output_loading_info=True,
         )
-    try:
-        with blamed_on(folder / "config.json"):
-            unet = _from_pretrained(config, files)
-    except OSError as error:
-        raise OSError(
-            f"the weights in {folder} are damaged or incomplete; fetch them again"
-        ) from error
+        for kind, verb in (("missing_keys", "lack"), ("unexpected_keys", "also hold")):
+            if report[kind]:
+                raise ValueError(f"the weights {verb} {min(report[kind])}")
     unet.register_to_config(_name_or_path=folder.name)
     return unet.to(memory_format=torch.channels_last)
 
 
-def _from_pretrained(config: dict[str, Any], files: list[Path]) -> Any:
-    """Through a copy of the config, since diffusers reads only UTF-8 without a byte order mark."""
-    _check_numbers(config)
-    with TemporaryDirectory() as view, _quiet_diffusers():
-        Path(view, "config.json").write_text(json.dumps(config))
-        for path in files:
-            Path(view, path.name).symlink_to(path.resolve())
-        unet, report = unet_class().from_pretrained(
-            view, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
-        )
-    for kind, verb in (("missing_keys", "lack"), ("unexpected_keys", "also hold")):
-        if report[kind]:
-            raise ValueError(f"the weights {verb} {min(report[kind])}")
-    return unet
+@cache
+def _reader(network: Any) -> Any:
+    class Reader(network):
+        """Builds a plain UNet2DModel, from a config that may have a byte order mark."""
+
+        from_config = network.from_config
+        _dict_from_json_file = staticmethod(lambda path: read_json(Path(path)))
+
+    return Reader
 
 
-def _check_numbers(config: Mapping[str, Any]) -> None:
-    """diffusers would take these as they come, and fail only once the network runs."""
+def _check_types(config: Mapping[str, Any]) -> None:
+    """diffusers would take these as they come, and fail later without naming them."""
+    allowed: type
     for name, parameter in signature(unet_class().__init__).parameters.items():
-        if isinstance(parameter.default, int | float) and isinstance(config.get(name), str | list):
-            raise ValueError(f"{name} must be like {parameter.default!r}; got {config[name]!r}")
-
-
-@contextmanager
-def _quiet_diffusers() -> Iterator[None]:
-    from diffusers.utils import logging
-
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(before)
+        kinds = {parameter.annotation, *get_args(parameter.annotation)}
+        if bool in kinds:
+            allowed, wanted = Integral, "true or false"
+        elif float in kinds or name == "freq_shift":  # which diffusers declares too narrowly
+            allowed, wanted = Real, "a number, without quotes"
+        elif int in kinds:
+            allowed, wanted = Integral, "a whole number, without quotes or a decimal point"
+        else:
+            continue
+        value: Any = config.get(name)
+        many = isinstance(value, list | tuple) and "tuple" in str(parameter.annotation).lower()
+        for item in value if many else [value]:
+            if item is not None and not isinstance(item, allowed):
+                subject = f"each of {name}" if many else name
+                raise ValueError(f"{subject} must be {wanted}; got {item!r}")
 
 
 def sample_shape(unet: Any) -> tuple[int, ...] | None:

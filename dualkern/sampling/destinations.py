@@ -5,14 +5,22 @@ import shutil
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..data.output import GRID_SUFFIXES, check_grid, is_picture, to_picture, write_grid, write_npz
-from ..storage import locked, read_versioned, require_same, require_unused, staged, write_json
+from ..storage import (
+    locked,
+    read_versioned,
+    require_same,
+    require_unused,
+    reserved_file,
+    staged,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 RECORD = "dualkern-samples.json"
@@ -60,9 +68,8 @@ class Grid(Destination):
 
     @contextmanager
     def claimed(self) -> Iterator[list[range]]:
-        if not self.overwrite:
-            require_unused(self.path, "choose another name, or pass --overwrite")
-        yield self.batches
+        with reserved_file(self.path, self.overwrite):
+            yield self.batches
 
     def write(self, batch: range, samples: np.ndarray) -> None:
         self.held[batch.start] = samples
@@ -110,11 +117,17 @@ class Archive(Destination):
 
     @contextmanager
     def claimed(self) -> Iterator[list[range]]:
-        self.joined = not self.overwrite and self._was_joined()
-        if self.joined and not self.parts.exists():
+        def is_finished() -> bool:
+            self.joined = not self.overwrite and self._was_joined()
+            return self.joined and not self.parts.exists()
+
+        if is_finished():  # which needs no lock, so the folder may be read-only
             yield []
             return
-        with self._working_in(self.parts, restart=self.overwrite):
+        # The lock among the parts ends when they are removed, and this one outlasts them.
+        with reserved_file(self.path, overwrite=True), ExitStack() as stack:
+            if not is_finished():
+                stack.enter_context(self._working_in(self.parts, restart=self.overwrite))
             yield [b for b in self.batches if not (self.joined or self._part(b).exists())]
 
     def write(self, batch: range, samples: np.ndarray) -> None:

@@ -58,15 +58,6 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def require_unused(path: Path, remedy: str) -> None:
-    """A folder counts as unused if it is empty, but for what a killed job leaves behind."""
-    leftovers = DRAFT_PREFIX, LOCK
-    if path.exists() and not (
-        path.is_dir() and all(entry.name.startswith(leftovers) for entry in path.iterdir())
-    ):
-        raise FileExistsError(f"{path} already exists; {remedy}")
-
-
 def write_json(path: Path, content: Any) -> None:
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     with staged(path) as draft:
@@ -111,7 +102,13 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def check_version(path: Path, content: dict[str, Any], version: int) -> dict[str, Any]:
-    if (found := content.get("format_version")) != version:
+    found = content.get("format_version")
+    if not isinstance(found, int | float):
+        raise ValueError(
+            f"format_version in {path} must be a whole number such as {version}; "
+            f"got {json.dumps(found)}"
+        )
+    if found != version:
         raise ValueError(
             f"{path} has format version {found!r}, and this dualkern reads {version}; "
             "upgrade dualkern"

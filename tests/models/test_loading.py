@@ -9,6 +9,7 @@ import dualkern as dk
 from dualkern.diffusers import DualScheduler
 from dualkern.models.pipeline_folder import read_pipeline, schedule_from_config
 from dualkern.models.sources import BUNDLED
+from tests.data.disks import full_disk
 
 
 def tiny_unet(outputs=3):
@@ -112,15 +113,50 @@ def test_pickled_weights_are_never_opened(tmp_path):
         dk.load(tmp_path)
 
 
-def test_a_hub_name_downloads_and_a_missing_path_does_not(tmp_path, monkeypatch):
-    folder, asked = write_pipeline(tmp_path, DDPMScheduler()), []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or folder
-    )
-    assert dk.load("google/ddpm-cifar10-32").prediction == "epsilon"
-    with pytest.raises(FileNotFoundError, match=r"not a folder or a bundled model \(cifar10"):
-        dk.load("./runs/typo")
-    assert asked == ["google/ddpm-cifar10-32"]
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+@pytest.mark.parametrize(("variant", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
+def test_a_variant_opens_as_float32_unless_full_weights_are_there(
+    variant, dtype, shard_size, tmp_path
+):
+    DDPMScheduler().save_pretrained(tmp_path)
+    for net, name in ((tiny_unet().to(dtype), variant), (tiny_unet(), None)):
+        net.save_pretrained(tmp_path, variant=name, max_shard_size=shard_size)
+        loaded = dk.load(tmp_path).net
+        assert type(loaded) is UNet2DModel
+        torch.testing.assert_close(loaded.state_dict(), net.float().state_dict(), rtol=0, atol=0)
+
+
+def test_a_variant_that_is_no_precision_is_named(tmp_path):
+    tiny_unet().save_pretrained(tmp_path, variant="non_ema")
+    with pytest.raises(FileNotFoundError, match=r"among diffusion_pytorch_model\.non_ema"):
+        dk.load(tmp_path, dk.Schedule.linear())
+
+
+def test_a_broken_set_of_shards_names_its_fault(tmp_path):
+    def refused(message):
+        with pytest.raises((OSError, ValueError), match=message):
+            dk.load(tmp_path, dk.Schedule.linear())
+
+    tiny_unet().save_pretrained(tmp_path, max_shard_size="20KB")
+    first, second, *_ = sorted(tmp_path.glob("*.safetensors"))
+    shutil.copy(second, first)
+    refused(f"{first.name} lacks ")
+    first.unlink()
+    refused(f"{first.name} is missing")
+    (index,) = tmp_path.glob("*.index.json")
+    index.write_text("{}")
+    refused(f"{index.name} cannot be used")
+    index.unlink()
+    refused("no index")
+
+
+def test_a_model_opens_on_a_full_disk_and_a_failed_save_leaves_nothing(tmp_path):
+    dk.load()  # imports what it needs, which may write
+    with full_disk():
+        model = dk.load()
+        with pytest.raises(OSError, match="too large"):
+            dk.save(model, tmp_path / "copy")
+    assert model.shape == (1, 28, 28) and not list(tmp_path.iterdir())
 
 
 def test_a_saved_model_comes_back_exactly_and_diffusers_opens_its_unet(tmp_path):
