@@ -1,32 +1,48 @@
-"""Fused kernels for dual-output diffusion. Names load on first use, so importing is quick."""
+"""Fused kernels for dual-output diffusion. Importing this registers the ops with torch."""
 
+__lazy_modules__ = [
+    "dualkern.backends",
+    "dualkern.bound",
+    "dualkern.evaluation",
+    "dualkern.evaluation.likelihood",
+    "dualkern.fitting",
+    "dualkern.learned_schedule",
+    "dualkern.models",
+    "dualkern.models.ddpm_names",
+    "dualkern.models.fused",
+    "dualkern.ops",
+    "dualkern.sampling",
+    "dualkern.schedule",
+    "dualkern.training",
+]
+
+import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from os.path import basename
 
-if TYPE_CHECKING:
-    from .backends import use_backend
-    from .bound import posterior
-    from .evaluation import Extractor, evaluate, inspect
-    from .evaluation.likelihood import bits_per_dim
-    from .fitting import tune, upgrade
-    from .learned_schedule import LearnedSchedule
-    from .models import Denoiser, load, load_tables, save
-    from .models.ddpm_names import from_ddpm_state_dict
-    from .models.fused import fuse
-    from .ops import (
-        Heads,
-        Loss,
-        ddim_step,
-        dual_loss,
-        dual_step,
-        dual_step_loss,
-        dual_x0,
-        group_norm_silu,
-        q_sample,
-    )
-    from .sampling import Sampler, guide, sample_to
-    from .schedule import Schedule
-    from .training import Recipe, train
+from .backends import use_backend
+from .bound import posterior
+from .evaluation import Extractor, evaluate, inspect
+from .evaluation.likelihood import bits_per_dim
+from .fitting import tune, upgrade
+from .learned_schedule import LearnedSchedule
+from .models import Denoiser, load, load_tables, save
+from .models.ddpm_names import from_ddpm_state_dict
+from .models.fused import fuse
+from .ops import (
+    Heads,
+    Loss,
+    ddim_step,
+    dual_loss,
+    dual_step,
+    dual_step_loss,
+    dual_x0,
+    group_norm_silu,
+    q_sample,
+)
+from .sampling import Sampler, guide, sample_to
+from .schedule import Schedule
+from .training import Recipe, train
 
 __all__ = [
     "Denoiser",
@@ -61,29 +77,8 @@ __all__ = [
     "use_backend",
 ]
 
-_OUTSIDE_OPS = {
-    **dict.fromkeys(("Denoiser", "load", "load_tables", "save"), "models"),
-    **dict.fromkeys(("Sampler", "guide", "sample_to"), "sampling"),
-    **dict.fromkeys(("Extractor", "evaluate", "inspect"), "evaluation"),
-    **dict.fromkeys(("Recipe", "train"), "training"),
-    **dict.fromkeys(("tune", "upgrade"), "fitting"),
-    "LearnedSchedule": "learned_schedule",
-    "Schedule": "schedule",
-    "bits_per_dim": "evaluation.likelihood",
-    "from_ddpm_state_dict": "models.ddpm_names",
-    "posterior": "bound",
-    "fuse": "models.fused",
-    "use_backend": "backends",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'dualkern' has no attribute {name!r}")
-    value = getattr(import_module(f".{_OUTSIDE_OPS.get(name, 'ops')}", __name__), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return __all__
+# torch.export.load looks the ops up by name, so they cannot wait for their first use. Only our own
+# command puts them off, so that its --help does not wait for torch.
+_program = sys.orig_argv[-len(sys.argv) :][:1]  # a script's path, or the name after -m
+if "dualkern" not in map(basename, _program):
+    import_module(".ops", __name__)

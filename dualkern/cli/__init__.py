@@ -1,12 +1,10 @@
 """The `dualkern` command. Commands import torch only when they run, so --help is quick."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 
 from . import bench, doctor, eval, inspect, sample, train, tune, upgrade
-from .errors import Parser, check_outputs, last_words, report
+from .errors import Parser, last_words, report, reserved_outputs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,10 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (sample, train, upgrade, tune, eval, inspect, bench, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
-    atexit.register(gc.freeze)  # or Python's exit spends half a second sweeping torch's objects
     try:
-        check_outputs(options)
-        with last_words(options):
+        with reserved_outputs(options), last_words(options):
             return options.run(options) or 0
     except Exception as error:
         report(error, options)

@@ -1,12 +1,16 @@
 """The --device and --backend options that several commands share."""
 
+__lazy_modules__ = ["dualkern.backends", "dualkern.ranks", "dualkern.training.process", "torch"]
+
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import torch
+import torch
+
+from ..backends import open_backend, use_backend
+from ..ranks import own_device
+from ..training.process import claim_threads
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +19,9 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def chosen_device(options: argparse.Namespace) -> Iterator["torch.device"]:
+def chosen_device(options: argparse.Namespace) -> Iterator[torch.device]:
     """The device, with the chosen backend in force."""
-    import torch
-
-    from ..backends import open_backend, use_backend
-    from ..ranks import own_device
-
+    claim_threads()
     device = own_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         torch.cuda.set_device(device)

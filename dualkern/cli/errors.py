@@ -1,15 +1,19 @@
 """Mistakes are found before any work starts, and told in one line."""
 
+__lazy_modules__ = ["dualkern.storage"]
+
 import argparse
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
+
+from ..storage import reserved_file
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|size calculation overflowed")
 _KERNEL_COUNTERS = "/proc/vmstat"
@@ -25,8 +29,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}; see `{self.prog} --help`\n")
 
 
-def check_outputs(options: argparse.Namespace) -> None:
-    """So that an hour's work does not end in a file that cannot be written."""
+@contextmanager
+def reserved_outputs(options: argparse.Namespace) -> Iterator[None]:
+    """So that an hour's work does not end in a file that cannot be written, or is another job's."""
+    files = {}
     for name in ("out", "json", "plot"):
         if (given := getattr(options, name, None)) is None:
             continue
@@ -38,9 +44,12 @@ def check_outputs(options: argparse.Namespace) -> None:
             raise OSError(
                 f"cannot write in {folder} ({error.strerror}); choose another --{name}"
             ) from error
-        replaces = getattr(options, "overwrite", False) and path.is_file()
-        if name != "out" and path.exists() and not replaces:
-            raise FileExistsError(f"{given} already exists; choose another or pass --overwrite")
+        if name != "out":  # which the function that writes it reserves
+            files[path.resolve()] = Path(given).expanduser()
+    with ExitStack() as stack:
+        for path in files.values():
+            stack.enter_context(reserved_file(path, getattr(options, "overwrite", False)))
+        yield
 
 
 @contextmanager
@@ -61,7 +70,8 @@ def report(error: Exception, options: argparse.Namespace) -> None:
 
 
 def _describe(error: Exception, options: argparse.Namespace) -> str:
-    text = str(error).strip().partition("\n")[0]
+    # A line that ends in a colon only announces the cause, as diffusers' failed imports do.
+    text = re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0]
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return _too_little_memory(options)
     if isinstance(error, OSError) and error.filename is not None:

@@ -1,7 +1,21 @@
+__lazy_modules__ = [
+    "dualkern.evaluation",
+    "dualkern.models.sources",
+    "dualkern.schedule",
+    "dualkern.storage",
+    "torch",
+]
+
 import argparse
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ..evaluation import Extractor, evaluate
+from ..models.sources import names_a_model
+from ..schedule import check_count
+from ..storage import write_json
 from .device import add_device_options, chosen_device
 from .eval_bound import add_bound_options, run_bound
 from .models import add_model_options, add_sampler_options, chosen_sampler
@@ -43,13 +57,6 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _run_scores(options: argparse.Namespace) -> None:
-    import torch
-
-    from ..evaluation import Extractor, evaluate
-    from ..models.sources import names_a_model
-    from ..schedule import check_count
-    from ..storage import write_json
-
     Path(options.data).expanduser().stat()  # before the extractor is downloaded
     if options.num is not None:
         check_count(options.num, "num")

@@ -1,8 +1,12 @@
 """`dualkern eval --bound`."""
 
+__lazy_modules__ = ["dualkern.evaluation.bound_report", "dualkern.storage"]
+
 import argparse
 from pathlib import Path
 
+from ..evaluation.bound_report import PLOT_SUFFIXES, TERMS, evaluate_bound, plot_bound
+from ..storage import write_json
 from .device import chosen_device
 from .models import chosen_model
 
@@ -18,9 +22,6 @@ def add_bound_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_bound(options: argparse.Namespace) -> None:
-    from ..evaluation.bound_report import PLOT_SUFFIXES, TERMS, evaluate_bound, plot_bound
-    from ..storage import write_json
-
     for name, value in vars(options).items():
         if name not in _USED and value != options.default_of(name):
             flag = "--" + name.replace("_", "-")

@@ -1,6 +1,10 @@
+__lazy_modules__ = ["dualkern.evaluation", "dualkern.models"]
+
 import argparse
 from typing import Any
 
+from ..evaluation import inspect
+from ..models import DEFAULT_MODEL
 from .device import add_device_options, chosen_device
 from .models import add_model_options, chosen_model, folder_for
 
@@ -19,9 +23,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..evaluation import inspect
-    from ..models import DEFAULT_MODEL
-
     name = options.model or DEFAULT_MODEL
     out = options.out or folder_for(name, "figures")
     with chosen_device(options) as device:

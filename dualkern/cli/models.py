@@ -1,14 +1,15 @@
 """The options that name a model and its sampler, which several commands share."""
 
+__lazy_modules__ = ["dualkern.models", "dualkern.models.sources", "dualkern.sampling", "torch"]
+
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
-    from ..models import Denoiser
-    from ..sampling import Sampler
+from ..models import DEFAULT_MODEL, Denoiser, load_tables
+from ..models.sources import load_or_build
+from ..sampling import Sampler
 
 MODEL_HELP = "fashion-mnist, cifar10, a folder, a Hugging Face name, or file.py:factory"
 
@@ -47,21 +48,14 @@ def add_sampler_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def chosen_model(options: argparse.Namespace) -> "Denoiser":
-    from ..models import DEFAULT_MODEL, load_tables
-    from ..models.sources import load_or_build
-
+def chosen_model(options: argparse.Namespace) -> Denoiser:
     model = load_or_build(options.model or DEFAULT_MODEL)
     if options.tables:
         load_tables(model, options.tables)
     return model
 
 
-def chosen_sampler(options: argparse.Namespace, device: "torch.device") -> "Sampler":
-    import torch
-
-    from ..sampling import Sampler
-
+def chosen_sampler(options: argparse.Namespace, device: torch.device) -> Sampler:
     return Sampler(
         *(chosen_model(options), options.steps, options.solver, options.spacing, options.eta),
         device=device,

@@ -1,8 +1,22 @@
+__lazy_modules__ = [
+    "dualkern.bench.machine",
+    "dualkern.ranks",
+    "dualkern.sampling",
+    "dualkern.sampling.job",
+    "dualkern.storage",
+]
+
 import argparse
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..bench.machine import describe_backend, describe_device
+from ..ranks import join_ranks
+from ..sampling import Sampler, sample_to
+from ..sampling.job import Throughput
+from ..storage import NameTakenError
 from .device import add_device_options, chosen_device
 from .models import add_model_options, add_sampler_options, chosen_sampler
 
@@ -26,19 +40,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..bench.machine import describe_backend, describe_device
-    from ..ranks import join_ranks
-    from ..sampling import sample_to
-
-    names = (Path(f"samples-{n}.png" if n > 1 else "samples.png") for n in count(1))
-    out = options.out or next(name for name in names if not name.exists())
     with chosen_device(options) as device:
         sampler = chosen_sampler(options, device)
-        speed = sample_to(
-            *(sampler, out, options.num, options.seed, options.batch_size, options.overwrite),
-            label=options.label,
-            guidance=options.guidance,
-        )
+        out, speed = _sample(sampler, options)
         if not join_ranks(device).leads:
             return
         if speed.drawn < options.num:
@@ -52,3 +56,16 @@ def run(options: argparse.Namespace) -> None:
             f"{options.steps} {sampler.options['solver']} steps each, "
             f"on {describe_device(device)}; backend: {describe_backend(device)}"
         )
+
+
+def _sample(sampler: Sampler, options: argparse.Namespace) -> tuple[Path, Throughput]:
+    def into(out: Path, overwrite: bool) -> tuple[Path, Throughput]:
+        job = sampler, out, options.num, options.seed, options.batch_size, overwrite
+        return out, sample_to(*job, label=options.label, guidance=options.guidance)
+
+    if options.out:
+        return into(options.out, options.overwrite)
+    names = (Path(f"samples-{n}.png" if n > 1 else "samples.png") for n in count(1))
+    while True:
+        with suppress(NameTakenError):  # by a command that is running beside this one
+            return into(next(name for name in names if not name.exists()), overwrite=False)

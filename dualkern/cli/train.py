@@ -1,8 +1,15 @@
+__lazy_modules__ = ["dualkern.ranks", "dualkern.training", "tqdm"]
+
 import argparse
+import shlex
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from ..ranks import join_ranks
+from ..training import Recipe, train, tune_process
 from .device import add_device_options, chosen_device
 
 # Recipe holds the defaults; options that are left out do not reach it.
@@ -56,13 +63,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import shlex
-
-    from tqdm import tqdm
-
-    from ..ranks import join_ranks
-    from ..training import Recipe, train, tune_process
-
     recipe = Recipe(**{name: value for name, value in vars(options).items() if name in _SETTINGS})
     tune_process()
     with (

@@ -1,6 +1,10 @@
+__lazy_modules__ = ["dualkern.fitting", "dualkern.models.files"]
+
 import argparse
 from typing import Any
 
+from ..fitting import tune
+from ..models.files import can_save
 from .device import add_device_options, chosen_device
 from .models import add_model_options, chosen_model, folder_for
 
@@ -35,9 +39,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..fitting import tune
-    from ..models.files import can_save
-
     out = options.out or folder_for(options.model, "tuned")
     names = "guidance", "data", "jpeg", "detail", "num", "trials", "rounds", "seed"
     settings = {name: vars(options)[name] for name in (*names, "batch_size", "overwrite")}

@@ -1,6 +1,10 @@
+__lazy_modules__ = ["dualkern.fitting", "dualkern.models.sources"]
+
 import argparse
 from typing import Any
 
+from ..fitting import upgrade
+from ..models.sources import is_factory, load_or_build
 from .device import add_device_options, chosen_device
 from .models import MODEL_HELP, folder_for
 
@@ -22,9 +26,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..fitting import upgrade
-    from ..models.sources import is_factory, load_or_build
-
     out = options.out or folder_for(options.model, "dual")
     with chosen_device(options) as device:
         model = load_or_build(options.model) if is_factory(options.model) else options.model

@@ -1,11 +1,14 @@
 """The likelihood bound over a data set, as a record and as a plot."""
 
+__lazy_modules__ = ["matplotlib.figure"]
+
 import math
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from ..data import Images, to_signal
@@ -88,8 +91,6 @@ def _open(model: Denoiser, data: str | PathLike[str]) -> Images:
 
 def plot_bound(results: dict[str, dict[str, Any]], path: str | PathLike[str]) -> None:
     """Each timestep's denoising term, and their running sum, for named results."""
-    from matplotlib.figure import Figure
-
     figure = Figure((10, 4), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True)
     for name, result in results.items():

@@ -1,7 +1,12 @@
 """The networks whose features scores are taken on."""
 
+__lazy_modules__ = ["huggingface_hub.errors"]
+
 import io
 import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -10,6 +15,7 @@ from typing import Any
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import HTTPError
 from torch import Tensor, nn
 
 from ..schedule import check_count
@@ -36,18 +42,20 @@ class Extractor:
     ) -> None:
         if name not in ("inception", "dinov2") and not name.startswith("timm:"):
             raise ValueError(f"extractor must be inception, dinov2 or timm:NAME; got {name!r}")
-        if not find_spec("torch_fidelity" if name == "inception" else "timm"):
+        if not find_spec(library := "torch_fidelity" if name == "inception" else "timm"):
             raise RuntimeError("this needs the eval extra: pip install 'dualkern[eval]'")
         if size is not None:
             check_count(size, "the extractor's size", most=1024)
         if name == "inception" and (size not in (None, FID_SIZE) or dtype is not torch.float32):
             raise ValueError(f"the FID Inception runs at {FID_SIZE} pixels in float32 only")
         state = None if weights is None else _read_weights(Path(weights))
+        import_module(library)  # here, so that a broken installation is not blamed on the weights
         try:
             self._net = _fid_inception(state) if name == "inception" else _Timm(name, state, size)
-        except OSError as error:
+        except (OSError, HTTPError) as error:
+            cause = str(error).partition("\n")[0]
             raise OSError(
-                f"cannot download the weights of {name} ({str(error).splitlines()[0]}); "
+                f"cannot download the weights of {name} ({cause}); "
                 "give a local file as weights, or choose another extractor"
             ) from error
         except (RuntimeError, KeyError, AssertionError) as error:
@@ -67,7 +75,7 @@ class Extractor:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Float32 features on the host, of (N, 1 or 3, H, W) uint8 images."""
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), _full_precision():
             (features,) = self._net(pixels.to(self._device).expand(-1, 3, -1, -1))
         return features.float().cpu()
 
@@ -78,6 +86,21 @@ class Extractor:
         x = self._net.prepared((images.to(self._device) / 2 + 0.5).expand(-1, 3, -1, -1))
         maps = self._net.net.forward_intermediates(x, intermediates_only=True)
         return [x.mean((2, 3), dtype=torch.float32).to(images.device) for x in maps]
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Scores and cached features must not depend on what the caller allows float32 to become."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # From the general to the particular, so that a setting which is inherited stays inherited.
+    levels = backends, cudnn, cudnn.conv, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul
+    with ExitStack() as stack:
+        for level in levels:
+            if (before := level.fp32_precision) != "ieee":
+                stack.callback(setattr, level, "fp32_precision", before)
+                level.fp32_precision = "ieee"
+        yield
 
 
 class _Timm(nn.Module):

@@ -10,6 +10,7 @@ import pytest
 
 import dualkern as dk
 from dualkern.cli import main
+from dualkern.models import unet
 from dualkern.models.files import MANIFEST, WEIGHTS
 from dualkern.models.sources import BUNDLED
 
@@ -51,6 +52,37 @@ def complaint(model, capfd):
 def test_a_file_edited_by_hand_is_named(file, edit, model, complaint):
     (model / file).write_text(json.dumps(json.loads((model / file).read_text()) | edit))
     assert f"{model / file} cannot be used" in complaint("sample model")
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "message"),
+    [
+        (CONFIG, {"norm_num_groups": 8.0}, "norm_num_groups must be a whole number"),
+        (CONFIG, {"layers_per_block": "1"}, "layers_per_block must be a whole number"),
+        (CONFIG, {"sample_size": 28.0}, "sample_size must be a whole number"),
+        (CONFIG, {"num_class_embeds": "10"}, "num_class_embeds must be a whole number"),
+        (CONFIG, {"block_out_channels": [16, 32.0, 64]}, "each of block_out_channels must be"),
+        (CONFIG, {"flip_sin_to_cos": "false"}, "flip_sin_to_cos must be true or false"),
+        (MANIFEST, {"format_version": "1"}, "must be a whole number"),
+        (MANIFEST, {"shape": [1, 28.0, 28]}, "each of shape must be a whole number"),
+        (MANIFEST, {"clip": "1"}, "clip must be"),
+        (MANIFEST, {"learned_variance": "false"}, "learned_variance must be true or false"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named(file, edit, message, model, complaint):
+    (model / file).write_text(json.dumps(json.loads((model / file).read_text()) | edit))
+    line = complaint("sample model")
+    assert message in line and str(model / file) in line
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, OSError, AttributeError])
+def test_a_failure_to_import_diffusers_is_blamed_on_no_file(kind, complaint, monkeypatch):
+    def broken():
+        raise kind("Failed to import diffusers.models because of:\nhuggingface-hub is too new")
+
+    monkeypatch.setattr(unet, "unet_class", broken)
+    line = complaint("sample model")
+    assert "huggingface-hub is too new" in line and "model/unet" not in line
 
 
 def test_half_a_download(model, complaint):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from huggingface_hub.errors import HTTPError
 from PIL import Image
 
 import dualkern as dk
@@ -31,6 +32,43 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 def small(size=32):
     return dk.Extractor("timm:test_resnet.r160_in1k", "small.safetensors", size)
+
+
+@pytest.mark.parametrize(
+    ("level", "precision"),
+    [
+        (torch.backends, "tf32"),
+        (torch.backends.cudnn, "ieee"),
+        (torch.backends.cuda.matmul, "tf32"),
+        (torch.backends.mkldnn.conv, "bf16"),
+    ],
+)
+def test_features_ignore_the_callers_precision_and_leave_it_as_it_was(level, precision):
+    def settings():
+        return [op.fp32_precision for op in ops]
+
+    backends, during = torch.backends, set()
+    ops = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+    pixels = torch.from_numpy(PIXELS[:, None])
+    defaults, wanted = settings(), small()(pixels)
+    before, level.fp32_precision = level.fp32_precision, precision
+    try:
+        chosen, extractor = settings(), small()
+        extractor._net.register_forward_pre_hook(lambda *_: during.update(settings()))
+        assert torch.equal(extractor(pixels), wanted)
+        assert during == {"ieee"} and settings() == chosen
+    finally:
+        level.fp32_precision = before
+    assert settings() == defaults
+
+
+def test_a_dropped_download_of_an_extractor_is_named(monkeypatch):
+    def dropped(*_, **__):
+        raise HTTPError("peer closed connection")
+
+    monkeypatch.setattr(timm, "create_model", dropped)
+    with pytest.raises(OSError, match=r"cannot download .*peer closed"):
+        dk.Extractor("dinov2")
 
 
 def test_a_model_scores_as_its_saved_images_do_and_the_settings_are_recorded(capsys):
