@@ -3,11 +3,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..learned_schedule import DifferentiableSchedule
 from ..ops import Heads
 from ..ops.checks import check_clip, check_prediction, check_schedule
 from ..schedule import Schedule, check_count
+from .fingerprint import Fingerprint
+from .placement import first_weight
 from .tables import Table
 
 
@@ -58,6 +61,7 @@ class Denoiser(nn.Module):
         self.classes, self.null_class = tuple(classes), null_class
         self.learned_variance = learned_variance
         self.tables: dict[int, Table] = {}  # fitted solvers, by their number of steps
+        self.fingerprints: dict[str, Fingerprint] = {}  # by the digests that it has had
 
     def around(self, net: Callable[..., Any], prediction: str) -> "Denoiser":
         """Another network, with this one's schedule and other settings, and no tables."""
@@ -87,16 +91,15 @@ class Denoiser(nn.Module):
 
     def first_weight(self) -> Tensor | None:
         """Stands for the network's device and dtype; None if it has no weights to be seen."""
-        return next((p for p in self.parameters() if p.is_floating_point()), None)
+        return first_weight(self)
 
     def forward(self, x_t: Tensor, t: Tensor, /, **cond: Any) -> Tensor | Heads:
         weight = self.first_weight()
         if weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
             x_t = x_t.to(weight.dtype)
-            cond = {
-                name: x.to(weight.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
-                for name, x in cond.items()
-            }
+            cond = tree_map_only(
+                Tensor, lambda x: x.to(weight.dtype) if x.is_floating_point() else x, cond
+            )
         out = self.net(x_t, t, **cond)
         if isinstance(out, Tensor | Heads):
             return out

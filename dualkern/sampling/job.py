@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ..data.output import to_arrays
 from ..models.digest import model_digest
+from ..models.placement import is_readable, modules_of
 from ..ranks import join_ranks
 from ..schedule import check_count
 from ..storage.tensors import tensors_digest
@@ -52,8 +53,8 @@ def sample_to(
     assert model.shape is not None
     kind = destination_kind(Path(out), num, model.shape)
 
-    # Weights that a function closes over cannot be seen, but what they draw can.
-    hidden = model.first_weight() is None
+    # Weights that a function closes over, or on disk, cannot be seen, but what they draw can.
+    hidden = model.first_weight() is None or not is_readable(modules_of(model))
     settings = {
         "model": tensors_digest([sampler.sample(1)]) if hidden else model_digest(model),
         **{"num": num, "seed": seed, "batch_size": batch_size, **sampler.options},

@@ -26,7 +26,7 @@ class Request(NamedTuple):
     eta: float
     clip: float | None
     clip_mode: str
-    timesteps: Sequence[int] | Tensor | None
+    timesteps: Sequence[int] | None
     gate: Gate
     guidance: float = 1.0
 
@@ -42,10 +42,9 @@ class Plan(NamedTuple):
     options: dict[str, Any]  # what decides the samples, for a job or a score to record
 
 
-def make_plan(model: Denoiser, request: Request) -> Plan:
+def make_plan(model: Denoiser, request: Request, fitted: Table | None) -> Plan:
     steps, solver, spacing, eta, clip, clip_mode, timesteps, gate, _ = request
     (bound, keep), eta = check_clip(clip, clip_mode), check_eta(eta)
-    fitted = _fitted_table(model, request) if solver in (None, TUNED) else None
     spaced: Any
     if fitted is not None:
         chosen = _checked_timesteps(fitted.timesteps, model)
@@ -70,8 +69,10 @@ def make_plan(model: Denoiser, request: Request) -> Plan:
     return Plan(table, chosen, bound, keep, gates, learned_variance, adapter, options)
 
 
-def _fitted_table(model: Denoiser, request: Request) -> Table | None:
+def offered_table(model: Denoiser, request: Request) -> Table | None:
     """A table serves only the very settings that it was fitted under."""
+    if request.solver not in (None, TUNED):
+        return None
     if request.timesteps is None:
         check_count(request.steps, "steps", most=len(model.schedule))
     table = model.tables.get(request.steps)
@@ -119,8 +120,8 @@ def _imposed_gates(gate: Gate, timesteps: list[int], model: Denoiser) -> list[fl
     )
 
 
-def _checked_timesteps(timesteps: Sequence[int] | Tensor, model: Denoiser) -> list[int]:
-    values = timesteps.tolist() if isinstance(timesteps, Tensor) else list(timesteps)
+def _checked_timesteps(timesteps: Sequence[int], model: Denoiser) -> list[int]:
+    values = list(timesteps)
     for t in values:
         check_count(t, "each of timesteps", least=0, most=len(model.schedule) - 1)
     if not values or any(t <= t_prev for t, t_prev in pairwise(values)):

@@ -1,22 +1,24 @@
 import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Literal, Self
+from contextlib import ExitStack
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..backends import reference, requested
+from ..backends import reference
 from ..models import Denoiser
+from ..models.digest import had_digest
+from ..models.placement import library_hooks, modules_of
+from ..models.sharing import eval_mode, exclusive_use
 from ..ops.checks import Image, number
 from ..schedule import check_count
-from . import capture
-from .conditioning import Conditioning, checked_branches, describe, rows_of
-from .network import Network
+from .conditioning import Conditioning, checked_branches, rows_of
 from .noise import Generators, fill_normal, image_generators
-from .plans import Gate, Plan, Request, make_plan
-from .program import Program
-from .traces import Trace, mean_gates, trace
+from .plans import TUNED, Gate, Request, make_plan, offered_table
+from .runner import Inputs, Options, Runner
+from .traces import Trace, mean_gates
 
 
 class Sampler:
@@ -30,9 +32,10 @@ class Sampler:
     `dtype` is the network's precision: the state stays float32. With `fuse`, diffusers' blocks run
     on our kernels during a call; the model itself is left as it was. `gate` replaces a dual
     model's own: "x", "eps", "mean", "switch:T", or x̂'s weight at each step.
-    """
 
-    _plan: Plan
+    Each call reads the model as it is then. Threads may share a sampler, or a model: their calls
+    wait for one another, except while `after_step` runs.
+    """
 
     def __init__(
         self,
@@ -57,45 +60,87 @@ class Sampler:
             raise TypeError(f"model must be a dualkern.Denoiser; got {type(model).__name__}")
         if graph not in ("auto", True, False):
             raise ValueError(f"graph must be 'auto', True or False; got {graph!r}")
-        self.model, self.after_step, self._graph = model, after_step, graph
+        self.model, self.after_step = model, after_step
         self._device = torch.empty(0, device=device).device
-        self._network_options = dtype, compile, fuse
-        bound = model.clip if clip == "model" else clip
-        request = Request(steps, solver, spacing, eta, bound, clip_mode, timesteps, gate)
-        if solver == "tuned" and steps in model.tables:
-            request = request._replace(guidance=model.tables[steps].guidance)
-        self._adopt(request)
+        self._options, self._clip = Options(dtype, compile, fuse, graph), clip
+        if timesteps is not None:
+            timesteps = timesteps.tolist() if isinstance(timesteps, Tensor) else list(timesteps)
+        self._request = Request(
+            steps, solver, spacing, eta, None, clip_mode, timesteps, copy.copy(gate)
+        )
+        self._guidance: float | None = None
+        # One with a table and one without, since calls may alternate between guidance scales.
+        self._runners: dict[bool, tuple[Hashable, Runner]] = {}
         if device is not None:
-            model.to(device)
-        if gate == "mean":
-            self._plan = self._plan._replace(gates=mean_gates(model, self.trace, self.device))
+            with exclusive_use(modules := modules_of(model)):
+                # Hooks that place the weights there already must not be overruled.
+                if self.device != self._device or not any(map(library_hooks, modules)):
+                    model.to(device)
+        self._current(None)  # refuses bad settings at once
 
-    def _adopt(self, request: Request) -> None:
-        self._request, self._plan = request, make_plan(self.model, request)
-        self.timesteps = self._plan.timesteps
-        self.options = {  # what decides the samples, for a job to record
-            **self._plan.options,
-            "dtype": str(self._network_options[0] or torch.float32).removeprefix("torch."),
+    @property
+    def timesteps(self) -> list[int]:
+        return list(self._current(self._guidance).plan.timesteps)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What decides the samples, for a job to record."""
+        return {
+            **self._current(self._guidance).plan.options,
+            "dtype": str(self._options.dtype or torch.float32).removeprefix("torch."),
             "after_step": self.after_step is not None,
         }
-        self._network = Network(
-            self.model, self.timesteps, *self._network_options, self._plan.adapter
-        )
-        self._cached: tuple[Hashable, Program] | None = None
-        self._sibling: Self | None = None
 
     def for_guidance(self, guidance: float) -> Self:
-        """The sampler that serves calls at this scale. A table holds only for its own."""
-        request = self._request._replace(guidance=number(guidance, "guidance"))
-        if request.guidance == self._request.guidance or not self.model.tables:
-            return self
-        options = make_plan(self.model, request).options
-        if options == self._plan.options:
-            return self
-        if self._sibling is None or options != self._sibling._plan.options:
-            self._sibling = copy.copy(self)
-            self._sibling._adopt(request)
-        return self._sibling
+        """This sampler, with the `options` and `timesteps` of calls at this scale.
+
+        A table holds only for its own scale.
+        """
+        twin = copy.copy(self)
+        twin._guidance = number(guidance, "guidance")
+        twin._current(guidance)
+        return twin
+
+    def _current(self, guidance: float | None) -> Runner:
+        with exclusive_use(modules := modules_of(self.model)):
+            return self._runner(guidance, modules)
+
+    def _runner(self, guidance: float | None, modules: Sequence[nn.Module]) -> Runner:
+        """The runner for the model as it is now. The caller has exclusive use of its modules."""
+        model, request = self.model, self._request
+        if guidance is None:
+            named = model.tables.get(request.steps) if request.solver == TUNED else None
+            guidance = 1.0 if named is None else named.guidance
+        clip = model.clip if self._clip == "model" else self._clip
+        request = request._replace(clip=clip, guidance=guidance)
+        table, stale = offered_table(model, request), None
+        if table is not None and not had_digest(model, modules, table.model):
+            table, stale = None, table
+        settings = model.schedule, model.prediction, model.channel_dim, model.learned_variance
+        key = model, settings, clip, table, stale
+        known, runner = self._runners.get(table is None, (None, None))
+        if runner is not None and known == key:
+            return runner
+
+        if stale is not None:
+            cause = (
+                f"the {request.steps}-step table was fitted to other weights or another schedule"
+            )
+            if request.solver == TUNED:
+                raise ValueError(f"{cause}; tune again, or choose another solver")
+            warnings.warn(f"{cause}, so it is not used", stacklevel=4)
+        fresh = Runner(model, make_plan(model, request, table), self._options)
+        fresh.network.check()
+        if request.gate == "mean":
+
+            def run(x_T: Tensor, generator: Generators) -> Trace:
+                return fresh.trace(self._checked(x_T, None, None, 1.0, generator), generator)
+
+            fresh.plan = fresh.plan._replace(gates=mean_gates(model, run, self.device))
+        if runner is not None:
+            runner.network.finish()
+        self._runners[table is None] = key, fresh
+        return fresh
 
     @property
     def device(self) -> torch.device:
@@ -111,9 +156,8 @@ class Sampler:
         generator: Generators = None,
     ) -> Tensor:
         """Denoise x_T. `generator` is one generator, or a list with one for each image."""
-        cond, uncond = self._checked(x_T, cond, uncond, guidance, generator)
-        solve = self.for_guidance(guidance)._solve
-        return solve(x_T, cond, uncond, guidance, generator, len(x_T), job=object())
+        inputs = self._checked(x_T, cond, uncond, guidance, generator)
+        return self._solve(inputs, generator, len(x_T), job=object())
 
     def trace(
         self,
@@ -124,12 +168,8 @@ class Sampler:
         generator: Generators = None,
     ) -> Trace:
         """Every state, estimate and gate of a run. It uses no graph, and skips `after_step`."""
-        branches = self._checked(x_T, cond, uncond, guidance, generator)
-        sampler = self.for_guidance(guidance)
-        with sampler._network.running(x_T):
-            program = Program(self.model, sampler._network, sampler._plan, x_T, *branches)
-            program.begin(x_T, *branches, guidance)
-            return trace(program, generator)
+        inputs = self._checked(x_T, cond, uncond, guidance, generator)
+        return self._current(guidance).trace(inputs, generator)
 
     def _checked(
         self,
@@ -138,13 +178,15 @@ class Sampler:
         uncond: Conditioning | None,
         guidance: float,
         generator: Generators,
-    ) -> tuple[Conditioning, Conditioning | None]:
+    ) -> Inputs:
         Image(x_T, "x_T", self.model.channel_dim)
-        if self.model.first_weight() is not None and x_T.device != self.device:
+        if (weight := self.model.first_weight()) is not None and x_T.device != weight.device:
             raise ValueError(f"x_T must be on the model's device, {self.device}; got {x_T.device}")
         if isinstance(generator, Sequence) and len(generator) != len(x_T):
             raise ValueError(f"generator must list {len(x_T)} generators; got {len(generator)}")
-        return checked_branches(self.model, len(x_T), cond, uncond, guidance)
+        return Inputs(
+            x_T, *checked_branches(self.model, len(x_T), cond, uncond, guidance), guidance
+        )
 
     def sample(
         self,
@@ -193,8 +235,8 @@ class Sampler:
         device, weight = self.device, self.model.first_weight()
         dtype = torch.float32 if weight is None else reference.working_dtype(weight)
         # A short last batch is padded where another size would be compiled or captured anew.
-        pads = self._network.compile or self._captures(device)
-        shape, job, solve = self.model.shape, object(), self.for_guidance(guidance)._solve
+        pads = self._options.compile or self._options.captures(device)
+        shape, job = self.model.shape, object()
 
         def batch(start: int) -> Tensor:
             indices = range(start, min(start + batch_size, num))
@@ -203,62 +245,33 @@ class Sampler:
             x_T = fill_normal(torch.zeros(size, *shape, dtype=dtype, device=device), generators)
             rows = torch.arange(start, start + size, device="cpu").clamp(max=num - 1)
             branches = rows_of(cond, rows, num), uncond and rows_of(uncond, rows, num)
-            return solve(x_T, *branches, guidance, generators, len(indices), job)
+            return self._solve(Inputs(x_T, *branches, guidance), generators, len(indices), job)
 
         return batch
 
-    def _captures(self, device: torch.device) -> bool:
-        if self._graph is True and not capture.can_capture(device):
-            raise ValueError(f"graph=True needs a CUDA device; got {device}")
-        return bool(self._graph) and capture.can_capture(device)
-
-    def _solve(
-        self,
-        x_T: Tensor,
-        cond: Conditioning,
-        uncond: Conditioning | None,
-        guidance: float,
-        generators: Generators,
-        count: int,
-        job: object,
-    ) -> Tensor:
+    def _solve(self, inputs: Inputs, generators: Generators, count: int, job: object) -> Tensor:
         """Only the first `count` images are wanted; any others are padding."""
+        x_T, after_step = inputs.x_T, self.after_step
         if not count:
             return x_T.clone()
-        with self._network.running(x_T):
-            program = self._program(x_T, cond, uncond, job)
-            program.begin(x_T, cond, uncond, guidance)
-            state = program.x[:count]
-            for index, t_prev in enumerate([*self.timesteps[1:], -1]):
-                program.advance(index, generators)
-                if self.after_step is not None:
-                    shown = state.clone()  # the caller may keep it
-                    edited = self.after_step(shown, t_prev)
-                    state.copy_(shown if edited is None else _same_shape(edited, state))
-            return state.to(x_T.dtype, copy=True)
-
-    def _program(
-        self, x_T: Tensor, cond: Conditioning, uncond: Conditioning | None, job: object
-    ) -> Program:
-        key = None
-        if self._captures(x_T.device):
-            layouts = describe({"x_T": x_T}), describe(cond), describe(uncond)
-            key = layouts, requested.get(), self._network.fingerprint(x_T.device, job)
-            if self._cached is not None and self._cached[0] == key:
-                return self._cached[1]
-        self._cached = None  # frees the old graph's memory before the new one needs it
-        program = Program(self.model, self._network, self._plan, x_T, cond, uncond)
-        if key is not None:
-            try:
-                program.graph = capture.capture(program.step, x_T.device)
-                self._cached = key, program
-            except RuntimeError as error:
-                if self._graph is True:
-                    raise
-                program.step()  # a fault that has nothing to do with capturing shows here
-                self._graph = False
-                warnings.warn(f"the network runs without a CUDA graph: {error}", stacklevel=4)
-        return program
+        with eval_mode() as hold, ExitStack() as trajectory:
+            with exclusive_use(modules := modules_of(self.model)):
+                hold(modules)
+                runner = self._runner(inputs.guidance, modules)
+                trajectory.enter_context(runner.network.precision(x_T))
+                with runner.network.refreshed(x_T, modules):
+                    program = runner.begin(inputs, job)
+                    if after_step is None:
+                        for index in range(len(runner.plan.timesteps)):
+                            program.advance(index, generators)
+                        return program.x[:count].to(x_T.dtype, copy=True)
+                advance = trajectory.enter_context(runner.stepwise(program))
+            state = x_T[:count]
+            for index, t_prev in enumerate([*runner.plan.timesteps[1:], -1]):
+                shown = advance(state, index, generators)
+                edited = after_step(shown, t_prev)
+                state = shown if edited is None else _same_shape(edited, shown)
+            return torch.empty_like(shown, dtype=x_T.dtype).copy_(state)
 
 
 def _same_shape(edited: Tensor, state: Tensor) -> Tensor:

@@ -23,7 +23,10 @@ class Solver(NamedTuple):
 
 
 def large_variance(rows: Row) -> Row:
-    """σ² = 1 − ᾱ/ᾱ_prev. The last step still adds no noise."""
+    """σ² = 1 − ᾱ/ᾱ_prev. The last step still adds no noise.
+
+    This is Song et al.'s σ̂. It exceeds what a long step can hold, so few steps end in noise.
+    """
     sigma = (1 - (rows.signal[:-1] / rows.signal[1:]) ** 2).sqrt()
     return rows._replace(noise=torch.cat([sigma, rows.noise[-1:]]))
 

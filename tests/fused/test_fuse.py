@@ -170,7 +170,7 @@ def test_it_saves_as_an_ordinary_model(tmp_path):
 def test_fusing_twice_is_fusing_once(recwarn):
     network = unet()
     assert dk.fuse(dk.fuse(network)) is network
-    assert type(network.mid_block.resnets[0]).__name__ == "FusedResnet"
+    assert type(network.mid_block.resnets[0]).__qualname__ == "FusedResnet"
     assert not recwarn
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dualkern as dk
+from dualkern.models.digest import model_digest
 from dualkern.models.tables import Table
 from tests import paper
 from tests.helpers import SCHEDULE, SmallNet, assert_near, random_images
@@ -21,7 +22,7 @@ def tuned_model(prediction="dual", guidance=1.0):
     image, weights = (
         torch.rand(shape, generator=generator).double() - 0.3 for shape in [(6,), (6, 4, 3)]
     )
-    model.tables[6] = Table(TIMESTEPS, image, weights / 2, 0.7, guidance, "", {})
+    model.tables[6] = Table(TIMESTEPS, image, weights / 2, 0.7, guidance, model_digest(model), {})
     return model
 
 

@@ -9,15 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backends.layers import Filter
 from ...backends.norm import Norm
 from ...backends.reference import working_dtype
 from ...coefficients import SIGNAL, SPREAD
 from ...ops.conv import channels_last
+from ...ops.norm import normalize
 from ...schedule import Schedule
 from ..denoiser import Denoiser
+from ..placement import HOOK_ATTRIBUTES
 from .blocks import filter_of, norm_of
 from .engines import Engine, engine_for
+from .ordinary import is_conv
 
 WIDTH, TIME_BUMPS, EPS = 32, 16, 1e-5
 
@@ -66,19 +68,29 @@ class Adapter(nn.Module):
         engine: Engine,
         fine: Tensor,
         coarse: Tensor,
-        terms: Tensor,
+        terms: Tensor,  # rows of `time_terms`, or the times themselves
         norms: Sequence[Norm | None] = (None, None),  # of the two inputs, unless they are done
     ) -> Tensor:
+        terms = self.time_terms(terms) if terms.ndim == 1 else terms
         *modulation, shift = terms.split(self._term_sizes, 1)
         first, second = (
             Norm(None, gain, bias, 1, EPS, True) for gain, bias in (modulation[:2], modulation[2:])
         )
-        coarse = engine.conv([coarse], [Filter(self.from_coarse.weight)], norms[1])
+        coarse = _convolve(engine, self.from_coarse, coarse, norms[1])
         enlarged = engine.apply(partial(F.interpolate, scale_factor=2.0), coarse)
-        hidden = engine.conv([fine], [filter_of(self.from_fine)], norms[0], residual=enlarged)
-        hidden = engine.conv([hidden], [filter_of(self.middle)], first, residual=hidden)
-        last = engine.conv([hidden], [filter_of(self.last)], second)
+        hidden = _convolve(engine, self.from_fine, fine, norms[0], residual=enlarged)
+        hidden = _convolve(engine, self.middle, hidden, first, residual=hidden)
+        last = _convolve(engine, self.last, hidden, second)
         return engine.apply(torch.add, last, shift[:, :, None, None])
+
+
+def _convolve(
+    engine: Engine, layer: nn.Module, x: Tensor, norm: Norm | None, residual: Tensor | None = None
+) -> Tensor:
+    if is_conv(layer) or is_conv(layer, 1, pad=0):
+        return engine.conv([x], [filter_of(layer)], norm, residual=residual)
+    out = engine.apply(lambda x: layer(x if norm is None else normalize([x], norm)), x)
+    return out if residual is None else engine.apply(torch.add, out, residual)
 
 
 class Upgraded(nn.Module):
@@ -93,8 +105,17 @@ class Upgraded(nn.Module):
             unet.conv_out.in_channels, last_upsampler(unet).out_channels, unet.config.in_channels
         )
 
-    def forward(self, x_t: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        """Through diffusers' own forward. FusedUnet has a faster way."""
+    def forward(
+        self,
+        x_t: Tensor,
+        t: Tensor,
+        class_labels: Tensor | None = None,
+        adapter: Adapter | None = None,  # in place of its own
+    ) -> Tensor:
+        """Through diffusers' own forward. FusedUnet has a faster way.
+
+        Weights are read only inside their module's call, since they may be offloaded otherwise.
+        """
         seen: list[Tensor] = []
 
         def keep(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -102,11 +123,12 @@ class Upgraded(nn.Module):
 
         with (
             last_upsampler(self.unet).register_forward_pre_hook(keep),
-            self.unet.conv_norm_out.register_forward_pre_hook(keep),
+            self.unet.conv_out.register_forward_pre_hook(keep),
         ):
             out = self.unet(x_t, t, class_labels).sample
         coarse, fine = map(channels_last, seen)
-        added = self.adapter(engine_for(fine), fine, coarse, self.time_terms(t), self.norms())
+        time, norms = t / len(self.schedule), (None, self.norms()[1])
+        added = (adapter or self.adapter)(engine_for(fine), fine, coarse, time, norms)
         return self.heads(x_t, t, out, added)
 
     def time_terms(self, t: Tensor) -> Tensor:
@@ -129,15 +151,35 @@ class Upgraded(nn.Module):
         return torch.cat([head.to(x0.dtype) for head in (x0, eps, added[:, -1:], variance)], 1)
 
 
-def with_adapter(model: Denoiser, weights: Mapping[str, Tensor]) -> Denoiser:
-    """A twin of an upgraded model, which shares all but a new adapter with these weights."""
+def check_upgraded(model: Denoiser) -> None:
     if not isinstance(model.net, Upgraded):
         raise ValueError(
             "the table has an adapter of its own, so it needs the upgraded network as it was "
             "loaded; choose another solver"
         )
-    twin, net, adapter = copy.copy(model), copy.copy(model.net), copy.deepcopy(model.net.adapter)
+
+
+def with_adapter(model: Denoiser, weights: Mapping[str, Tensor]) -> Denoiser:
+    """A twin of an upgraded model, which shares all but a new adapter with these weights."""
+    check_upgraded(model)
+    net: Any = copy.copy(model.net)
+    twin, like = copy.copy(model), model.first_weight()
+    assert like is not None
+    adapter = _without_library_hooks(net.adapter).to_empty(device=like.device).to(like.dtype)
     adapter.load_state_dict(weights)
     net._modules = net._modules | {"adapter": adapter}
     twin._modules = twin._modules | {"net": net}
+    return twin
+
+
+def _without_library_hooks(module: nn.Module) -> Any:
+    """A deep copy. Those hooks would put the original's weights back into it."""
+    twin, layers = copy.copy(module), {}
+    if not HOOK_ATTRIBUTES.isdisjoint(vars(twin)):
+        for name in (*HOOK_ATTRIBUTES, "forward", "_old_forward"):
+            vars(twin).pop(name, None)
+    for layer in module.children():
+        layers[id(layer)] = _without_library_hooks(layer)
+    # Methods that were patched on to the original are bound to the copy.
+    vars(twin).update(copy.deepcopy(vars(twin), {id(module): twin, **layers}))
     return twin

@@ -1,6 +1,6 @@
 """Which modules do exactly what blocks.py says that they do.
 
-Anything else, such as a subclass, a LoRA layer or a hook, must run as it was written.
+Anything else, such as a subclass, a LoRA layer, a hook or a patch, must run as it was written.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from ...ops.context import PLAIN_TENSORS
+from .patches import has_patched_class, has_patched_method, is_patched
 
 _WEIGHT_TYPES = (*PLAIN_TENSORS, type(None))
 
@@ -25,7 +26,7 @@ def stock_class(module: nn.Module) -> type:
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether skipping the module's call would skip nothing but its class's forward."""
+    """Whether skipping the module's call would skip nothing but the forward that it came with."""
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -35,7 +36,8 @@ def is_untouched(module: nn.Module) -> bool:
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
+        or has_patched_method(module)
+        or has_patched_class(type(module))
     )
 
 
@@ -78,6 +80,7 @@ def _attention(block: Any) -> bool:
     extras = block.spatial_norm, block.norm_cross, block.norm_q, block.norm_k
     return (
         type(block.processor) is AttnProcessor2_0
+        and not is_patched(AttnProcessor2_0, "__call__")
         and all(extra is None for extra in extras)
         and block.to_out is not None
         and all(is_layer(layer, nn.Linear) for layer in (*layers, block.to_out[0]))
@@ -115,4 +118,4 @@ BLOCKS: dict[type, Callable[[Any], bool]] = {
 def is_ordinary(block: nn.Module) -> bool:
     """Judges a block by what is inside it. Its own hooks are its caller's concern."""
     judge = BLOCKS.get(stock_class(block))
-    return judge is not None and judge(block)
+    return judge is not None and not has_patched_class(type(block)) and judge(block)

@@ -1,11 +1,12 @@
 """`fuse`: gives blocks a subclass whose forward uses our kernels. Nothing else about them changes.
 
 Each call checks the block anew, so hooks and LoRA layers may come and go afterwards.
+A hook may keep a fused forward after the class has been given back, so none uses `super()`.
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 
 from ...ops.conv import channels_last
 from ...ops.norm import normalize
+from ..placement import modules_of
+from ..sharing import exclusive_use
 from . import blocks
 from .engines import engine_for, runs_natively
 from .ordinary import is_conv, is_layer, is_ordinary, stock_class
@@ -51,7 +54,7 @@ class FusedResnet(ResnetBlock2D):
         else:
             timed = temb is not None and temb.ndim == 2 and len(temb) in (1, len(x))
         if not (timed and _takes(self, x, args, kwargs)):
-            return super().forward(x, temb, *args, **kwargs)
+            return ResnetBlock2D.forward(self, x, temb, *args, **kwargs)
         return blocks.resnet(engine_for(x), self, [channels_last(x)], blocks.time_terms(self, temb))
 
 
@@ -70,7 +73,7 @@ class FusedAttention(Attention):
         )
         # With gradients the attention itself is torch's, so there is less to gain.
         if not _takes(self, x, attention_mask is not None, unknown, odd, margin=16):
-            return super().forward(hidden_states, context, attention_mask, **kwargs)
+            return Attention.forward(self, hidden_states, context, attention_mask, **kwargs)
         context = None if context is None else channels_last(_as_image(context))
         out = blocks.attention(engine_for(x), self, channels_last(x), context)
         return out if hidden_states.ndim == 4 else out.squeeze(3).transpose(1, 2)
@@ -82,7 +85,7 @@ class FusedUpsample(Upsample2D):
     ) -> Tensor:
         x = hidden_states
         if not (_takes(self, x, output_size is not None, args, kwargs) and runs_natively(x)):
-            return super().forward(x, output_size, *args, **kwargs)
+            return Upsample2D.forward(self, x, output_size, *args, **kwargs)
         return blocks.upsample(engine_for(x), self, channels_last(x))
 
 
@@ -92,7 +95,7 @@ class FusedNorm(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim == 4 and input.numel() and _pays(input) and is_layer(self, nn.GroupNorm):
             return normalize([input], blocks.norm_of(self, silu=False))
-        return super().forward(input)
+        return nn.GroupNorm.forward(self, input)
 
 
 class InputConv(nn.Conv2d):
@@ -124,6 +127,11 @@ _BETWEEN_BLOCKS: dict[str, type] = {
 }
 _FUSED = {kind.__bases__[0]: kind for kind in (FusedResnet, FusedAttention, FusedUpsample)}
 
+# Device maps, offloading and `compile_repeated_blocks` pick blocks by the name of their class.
+# Pickles use `__qualname__`, which stays.
+for _kind in (*_FUSED.values(), *_BETWEEN_BLOCKS.values()):
+    _kind.__name__ = _kind.__bases__[0].__name__
+
 
 def fuse[Model: nn.Module](model: Model) -> Model:
     """Speed up a diffusers model's resnets, attention and upsamplers, in place, and return it.
@@ -134,23 +142,35 @@ def fuse[Model: nn.Module](model: Model) -> Model:
         raise TypeError(
             f"model must be a torch module, such as pipe.unet; got {type(model).__name__}"
         )
-    _swap(model)
+    with exclusive_use(modules_of(model)):
+        _set_classes(_fused_classes(model))
     if not any(stock_class(module) in _FUSED for module in model.modules()):
         warnings.warn(f"fuse found no block to swap in {type(model).__name__}", stacklevel=2)
     return model
 
 
-@contextmanager
-def fused_for_now(model: nn.Module) -> Iterator[None]:
-    swapped = _swap(model)
-    try:
-        yield
-    finally:
-        for module in swapped:
-            module.__class__ = stock_class(module)
+def temporary_fusion(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Makes contexts in which the model is fused, for as long as it has the same modules."""
+    fused = _fused_classes(model)
+    stock = {module: type(module) for module in fused}
+
+    @contextmanager
+    def swapped() -> Iterator[None]:
+        try:
+            _set_classes(fused)
+            yield
+        finally:
+            _set_classes(stock)
+
+    return swapped
 
 
-def _swap(model: nn.Module) -> list[nn.Module]:
+def _set_classes(kinds: dict[nn.Module, type]) -> None:
+    for module, kind in kinds.items():
+        object.__setattr__(module, "__class__", kind)  # a module's own __setattr__ is slow
+
+
+def _fused_classes(model: nn.Module) -> dict[nn.Module, type]:
     kinds: dict[nn.Module, type] = {
         m: _FUSED[type(m)] for m in model.modules() if type(m) in _FUSED
     }
@@ -158,9 +178,7 @@ def _swap(model: nn.Module) -> list[nn.Module]:
         kind = _BETWEEN_BLOCKS.get(name.rpartition(".")[2])
         if kind is not None and kind.__bases__ == (type(module),):
             kinds[module] = kind
-    for module, kind in kinds.items():
-        module.__class__ = kind
-    return list(kinds)
+    return kinds
 
 
 def _as_image(tokens: Tensor) -> Tensor:
