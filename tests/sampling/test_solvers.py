@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from diffusers import (
@@ -105,6 +107,23 @@ def test_a_long_step_has_its_own_variance(solver, sigma):
         model, full(1.0, "cpu"), generator.manual_seed(1), steps=2, solver=solver
     )
     assert (first.item(), last.item()) == pytest.approx((0.625 + sigma * z, 0.5))
+
+
+@pytest.mark.parametrize(("steps", "least"), [(10, 0.3), (100, 0.04)])
+def test_the_large_variance_is_song_et_als_and_leaves_noise_after_a_long_step(steps, least):
+    """With one image as the data, any noise in the last state beyond √(1 − ᾱ) is the solver's."""
+    model = dk.Denoiser(lambda x, t: torch.zeros_like(x), SCHEDULE, "sample")
+    timesteps, variance = SCHEDULE.timesteps(steps, "leading"), 1.0
+    for a, p in pairwise(SCHEDULE.alphas_cumprod[timesteps].tolist()):
+        variance = variance * a / p * ((1 - p) / (1 - a)) ** 2 + (1 - a / p)
+    generator = torch.Generator().manual_seed(0)
+    x_T = torch.randn(1, 1, 128, 128, generator=generator)
+    small, large = (
+        float(states_of(model, x_T, generator, timesteps=timesteps, solver=solver)[-2].std())
+        for solver in ("ddpm", "ddpm-large")
+    )
+    assert small == pytest.approx(0.01, rel=0.02)
+    assert large == pytest.approx(variance**0.5, rel=0.02) and large > least
 
 
 @pytest.mark.parametrize("solver", ["ddim", "ddpm", "ddpm-large", "dpmpp-2m", "unipc"])
