@@ -11,7 +11,7 @@ from ..coefficients import OVER_SPREAD, SIGNAL
 from ..models import Denoiser
 from ..ops import ddim_step, q_sample
 from ..ops.checks import Image
-from ..sampling.conditioning import Conditioning, checked_branches, rows_of
+from ..sampling.conditioning import Conditioning, checked_branches, moved, rows_of
 from ..sampling.guidance import LABELS
 from ..sampling.network import Network
 from ..sampling.noise import fill_normal, image_generators
@@ -66,10 +66,7 @@ def bits_per_dim(
     parts = []
     for rows in torch.arange(len(images), device="cpu").split(batch_size):
         x0, start = images.detach()[rows].to(device, dtype), first_index + int(rows[0])
-        given = {
-            name: value.to(device) if isinstance(value, Tensor) else value
-            for name, value in rows_of(cond, rows, len(images)).items()
-        }
+        given = moved(rows_of(cond, rows, len(images)), device)
         generators = image_generators(seed, range(start, start + len(rows)), device)
         with network.running(x0):
             parts.append(_bound(network, x0, given, steps, generators))

@@ -18,7 +18,7 @@ from ..models.digest import model_digest
 from ..models.files import MANIFEST, can_save, write_model
 from ..models.tables import Table, read_table, table_path, table_paths, write_table
 from ..ops.checks import number
-from ..sampling.conditioning import Conditioning, checked_branches
+from ..sampling.conditioning import Conditioning, checked_branches, repeated_rows
 from ..sampling.noise import fill_normal, image_generators
 from ..schedule import check_count
 from ..storage import is_unused, locked, new_folder
@@ -167,18 +167,13 @@ def _cases(
     if model.shape is None:
         raise ValueError("the model has no shape: pass shape= to Denoiser")
 
-    def in_turns(branch: Conditioning) -> Conditioning:
-        return {
-            name: x[torch.arange(count) % len(x)] if isinstance(x, torch.Tensor) and x.ndim else x
-            for name, x in branch.items()
-        }
-
     cond, uncond = checked_branches(model, count, cond, uncond, guidance)
     weight = model.first_weight()
     like = torch.empty(0) if weight is None else weight
     x_T = torch.empty(count, *model.shape, dtype=working_dtype(like), device=like.device)
     fill_normal(x_T, image_generators(SEED_OFFSET + seed, range(count), x_T.device))
-    return Cases(x_T, in_turns(cond), uncond and in_turns(uncond), guidance, batch_size)
+    branches = repeated_rows(cond, count), uncond and repeated_rows(uncond, count)
+    return Cases(x_T, *branches, guidance, batch_size)
 
 
 @contextmanager

@@ -55,3 +55,11 @@ def test_nested_tensors_follow_a_half_precision_network():
 def test_a_nested_tensor_with_other_rows_is_named():
     with pytest.raises(ValueError, match="added must have 1 or 4 rows; got 2"):
         dk.Sampler(model_of(Nested()), 1).sample(4, 0, 2, nested(torch.ones(2), torch.ones(1)))
+
+
+@pytest.mark.filterwarnings("ignore:the 2-step table")
+def test_tuning_repeats_the_rows_of_nested_tensors():
+    labels, options = torch.arange(3.0), {"num": 4, "trials": 1, "rounds": 0, "batch_size": 4}
+    found = dk.tune(model_of(Nested()), 2, cond=nested(labels, torch.zeros(1)), **options)
+    wanted = dk.tune(model_of(SmallNet()), 2, cond={"label": labels / 2}, **options)
+    torch.testing.assert_close(found[2].weights, wanted[2].weights)
