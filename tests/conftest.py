@@ -7,10 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import dualkern as dk
-
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+if not HAS_GPU:  # before anything imports Triton
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
@@ -72,7 +70,7 @@ def device(target, request, monkeypatch):
     cpu = backends.extension().cpu
     if name == "cpu":
         cpu.use_instruction_set(variant)
-    with dk.use_backend(name):
+    with backends.use_backend(name):
         on_gpu = HAS_GPU and target in ("cuda", "triton", "reference:cuda")
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     cpu.use_instruction_set(cpu.instruction_sets()[0])

@@ -13,6 +13,7 @@ from ..ranks import Ranks, join_ranks, own_device
 from .batches import batches
 from .interrupts import Interrupts
 from .objective import Trainable
+from .process import claim_threads
 from .recipe import Recipe
 from .run import Run, check_run
 from .start import find_origin, new_model, open_images
@@ -43,6 +44,7 @@ def train(
     `data` is a folder of images, an IDX, .npy or .npz file, or a torch Dataset. The run is saved
     however the generator ends; Ctrl-C and SIGTERM then raise KeyboardInterrupt.
     """
+    claim_threads()
     recipe, device = recipe or Recipe(), own_device(device)
     ranks = join_ranks(device)
     images, run = _prepare(data, Path(out).expanduser().absolute(), recipe, device, ranks)
