@@ -141,3 +141,16 @@ def test_compile_and_vmap():
 def test_errors_name_the_argument(keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dk.group_norm_silu(torch.zeros(2, 8, 3, 3), **{"num_groups": 2} | keywords)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("mean", [0, 100])
+def test_large_maps(mean, channels_last, device):
+    """On a GPU, no one program can hold a group of these."""
+    x, *vectors = operands((2, 12, 90, 70), device)
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    if not mean:
+        check([x, *vectors], 2)
+    x = mean + 0.01 * x
+    wanted = F.silu(F.group_norm(x.cpu().double().contiguous(), 2))
+    torch.testing.assert_close(dk.group_norm_silu(x, 2).cpu().double(), wanted, atol=2e-3, rtol=0)

@@ -12,6 +12,7 @@ from triton import knobs  # a Triton too old to have them fails to import, and s
 
 from ..call import Call, Launch
 from ..layout import SLOTS, Signature, layout_of, signature
+from .overlap import FUSED_MULTIPLY_ADD
 from .walk import add_up, walk
 
 INTERPRETED = knobs.runtime.interpret
@@ -84,10 +85,13 @@ def _launch(plan: Plan, call: Call) -> None:
             NOISY=options.eta > 0,
             KEEP=options.keep,
             **plan.constants,
+            **FUSED_MULTIPLY_ADD,
         )
         if sums:
             groups = image.shape[0] if options.per_sample else 1
-            add_up[(groups,)](partials, tuple(call.terms), programs // groups, BLOCK=512)
+            add_up[(groups,)](
+                partials, tuple(call.terms), programs // groups, BLOCK=512, **FUSED_MULTIPLY_ADD
+            )
 
 
 def _per_sample(values: Tensor | None) -> Any:

@@ -1,11 +1,14 @@
 # mypy: disable-error-code="no-untyped-def"
-"""GroupNorm with SiLU. Each way is three kernels: sums over tiles, a little work for each group,
-and a pass that writes. There are no atomics.
+"""GroupNorm with SiLU, forward and backward. Sums are float32, and there are no atomics.
+
+Where a program's registers hold whole groups, that is one launch. Larger maps take three: sums
+over tiles, a little work for each group, and a pass that writes.
 
 A shape is (pixels, tiles a sample). A vector is (pointer, sample stride, channel stride), or None.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,20 +16,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..norm import TABLE_ROWS, NormCall
+from .overlap import FUSED_MULTIPLY_ADD, follow, overlap_options
 
 TILE_ELEMENTS = 4096
 ROWS = tl.constexpr(TABLE_ROWS)
-
-
-@triton.jit
-def locate(shape, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr):
-    """This program's sample, tile, channels and pixels, and which of those exist."""
-    blocks = (CHANNELS + BLOCK_C - 1) // BLOCK_C
-    program = tl.program_id(0).to(tl.int64)
-    sample, tile = program // blocks // shape[1], program // blocks % shape[1]
-    c = program % blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-    p = tile * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
-    return sample, tile, c, p, (c < CHANNELS) & (p < shape[0])
 
 
 @triton.jit
@@ -43,25 +36,153 @@ def load_joined(
     FIRST: tl.constexpr, CHANNELS: tl.constexpr, PLANAR: tl.constexpr,
 ):  # fmt: skip
     at = offsets(sample, c, p, pixels, FIRST, PLANAR)
-    values = tl.load(x + at, mask=inside & (c < FIRST), other=0).to(tl.float32)
-    if second is not None:
-        at = offsets(sample, c - FIRST, p, pixels, CHANNELS - FIRST, PLANAR)
-        values += tl.load(second + at, mask=inside & (c >= FIRST), other=0).to(tl.float32)
-    return values
+    if second is None:
+        return tl.load(x + at, mask=inside, other=0).to(tl.float32)
+    else:
+        beyond = offsets(sample, c - FIRST, p, pixels, CHANNELS - FIRST, PLANAR)
+        values = tl.load(x + at, mask=inside & (c < FIRST), other=0)
+        values = tl.load(second + beyond, mask=inside & (c >= FIRST), other=values)
+        return values.to(tl.float32)
 
 
 @triton.jit
-def load_row(table, sample, row, c, CHANNELS: tl.constexpr):
-    return tl.load(table + (sample * ROWS + row) * CHANNELS + c, mask=c < CHANNELS, other=0)
+def load_row(table, sample, row, c, exists, CHANNELS: tl.constexpr):
+    return tl.load(table + (sample * ROWS + row) * CHANNELS + c, mask=exists, other=0)
 
 
 @triton.jit
-def load_vector(vector, absent, sample, c, inside):
+def load_vector(vector, absent, sample, c, exists):
     if vector is None:
-        return tl.full(c.shape, absent, tl.float64)
+        return tl.full(c.shape, absent, tl.float32)
     else:
         at = vector[0] + sample * vector[1] + c * vector[2]
-        return tl.load(at, mask=inside, other=0).to(tl.float32).to(tl.float64)
+        return tl.load(at, mask=exists, other=0).to(tl.float32)
+
+
+@triton.jit
+def over_pixels(values):
+    return tl.sum(values, 0, keep_dims=True)
+
+
+@triton.jit
+def centre(values, pivot, inside, count):
+    """Each channel's mean, and the values less that. Summing about a pivot keeps the digits."""
+    mean = pivot + over_pixels(tl.where(inside, values - pivot, 0.0)) / count
+    return mean, tl.where(inside, values - mean, 0.0)
+
+
+@triton.jit
+def group_mean(values, exists, WIDTH: tl.constexpr):
+    """Gives each channel the mean over its group. The first channel is a group's first."""
+    COUNT: tl.constexpr = values.shape[1]
+    values = tl.where(exists, values, 0.0)
+    if COUNT < 2 * WIDTH:
+        return tl.broadcast_to(tl.sum(values, 1, keep_dims=True), values.shape) / WIDTH
+    elif COUNT % WIDTH == 0:
+        sums = tl.sum(values.reshape(COUNT // WIDTH, WIDTH), 1, keep_dims=True)
+        return tl.broadcast_to(sums, (COUNT // WIDTH, WIDTH)).reshape(1, COUNT) / WIDTH
+    else:
+        group = tl.arange(0, COUNT) // WIDTH
+        return tl.sum(tl.where(group[:, None] == group, values, 0.0), 1)[None, :] / WIDTH
+
+
+@triton.jit
+def describe(
+    center, variance, added, gains, biases, eps, table, sample, c, exists,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Fills the table from each channel's moments. Returns its slope and offset."""
+    gap = center + added
+    gap -= group_mean(gap, exists, WIDTH)
+    gap -= group_mean(gap, exists, WIDTH)  # what rounding left of a large mean
+    rstd = 1 / tl.sqrt(group_mean(variance + gap * gap, exists, WIDTH) + tl.cast(eps, tl.float32))
+    slope, level = rstd * gains, gap * rstd
+    offset = level * gains + biases
+    row = table + sample * ROWS * CHANNELS + c
+    tl.store(row, center, mask=exists)
+    tl.store(row + CHANNELS, slope, mask=exists)
+    tl.store(row + 2 * CHANNELS, offset, mask=exists)
+    tl.store(row + 3 * CHANNELS, rstd, mask=exists)
+    tl.store(row + 4 * CHANNELS, level, mask=exists)
+    return slope, offset
+
+
+@triton.jit
+def activate(z, SILU: tl.constexpr):
+    return z * tl.sigmoid(z) if SILU else z
+
+
+@triton.jit
+def load_pull(upstream, inside, z, SILU: tl.constexpr):
+    """The gradient before the activation."""
+    pull = tl.load(upstream, mask=inside, other=0).to(tl.float32)
+    if SILU:
+        gate = tl.sigmoid(z)
+        pull = tl.where(inside, pull * (gate + gate * z * (1 - gate)), 0.0)
+    return pull
+
+
+@triton.jit
+def correct(
+    plain, weighted, pixels, table, sums, batch, sample, c, exists,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Fills `sums`, from each channel's sums of the pull and of pull·(x − center).
+
+    Returns the `flat` and `tilt` of: gradient = pull·slope − ((x − center)·tilt + flat).
+    """
+    slope = load_row(table, sample, 1, c, exists, CHANNELS)
+    rstd = load_row(table, sample, 3, c, exists, CHANNELS)
+    level = load_row(table, sample, 4, c, exists, CHANNELS)
+    by_gain = weighted * rstd + plain * level
+    moment = group_mean(slope * by_gain, exists, WIDTH) / pixels
+    flat = group_mean(slope * plain, exists, WIDTH) / pixels + moment * level
+    to, plane = sums + sample * CHANNELS + c, tl.cast(batch, tl.int64) * CHANNELS
+    tl.store(to, slope * plain - pixels * flat, mask=exists)
+    tl.store(to + plane, by_gain, mask=exists)
+    tl.store(to + 2 * plane, plain, mask=exists)
+    return flat, moment * rstd
+
+
+@triton.jit(do_not_specialize=["batch"])
+def norm_whole(
+    x, second, table, upstream, sums, out, add, gain, bias, batch, eps,
+    PIXELS: tl.constexpr, FIRST: tl.constexpr, CHANNELS: tl.constexpr, PLANAR: tl.constexpr,
+    SILU: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program holds every pixel of SPAN channels, which are whole groups of one sample."""
+    sample = (tl.program_id(0) // (CHANNELS // SPAN)).to(tl.int64)
+    within, p = tl.arange(0, BLOCK_C)[None, :], tl.arange(0, BLOCK_P)[:, None]
+    c, exists = tl.program_id(0) % (CHANNELS // SPAN) * SPAN + within, within < SPAN
+    inside, at = exists & (p < PIXELS), offsets(sample, c, p, PIXELS, CHANNELS, PLANAR)
+    if OVERLAP:
+        follow()
+    values = load_joined(x, second, sample, c, p, PIXELS, inside, FIRST, CHANNELS, PLANAR)
+    if upstream is None:
+        added, gains = (
+            load_vector(add, 0, sample, c, exists),
+            load_vector(gain, 1, sample, c, exists),
+        )
+        biases = load_vector(bias, 0, sample, c, exists)
+        origin = tl.zeros((1, 1), tl.int32)
+        pivot = load_joined(x, second, sample, c, origin, PIXELS, exists, FIRST, CHANNELS, PLANAR)
+        center, centered = centre(values, pivot, p < PIXELS, PIXELS)
+        slope, offset = describe(
+            center, over_pixels(centered * centered) / PIXELS, added, gains, biases, eps,
+            table, sample, c, exists, CHANNELS, WIDTH,
+        )  # fmt: skip
+        tl.store(out + at, activate(centered * slope + offset, SILU), mask=inside)
+    else:
+        centered = values - load_row(table, sample, 0, c, exists, CHANNELS)
+        slope = load_row(table, sample, 1, c, exists, CHANNELS)
+        z = centered * slope + load_row(table, sample, 2, c, exists, CHANNELS)
+        pull = load_pull(upstream + at, inside, z, SILU)
+        flat, tilt = correct(
+            over_pixels(pull), over_pixels(pull * centered), PIXELS,
+            table, sums, batch, sample, c, exists, CHANNELS, WIDTH,
+        )  # fmt: skip
+        tl.store(out + at, pull * slope - (centered * tilt + flat), mask=inside)
 
 
 @triton.jit
@@ -71,107 +192,135 @@ def norm_tiles(
     BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """Writes two sums for each channel to `partials`, or else the result to `out`."""
-    sample, tile, c, p, inside = locate(shape, CHANNELS, BLOCK_C, BLOCK_P)
+    program, blocks = tl.program_id(0), (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    sample, tile = (program // blocks // shape[1]).to(tl.int64), program // blocks % shape[1]
+    c = program % blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    p, exists = tile.to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)[:, None], c < CHANNELS
+    inside, at = exists & (p < shape[0]), offsets(sample, c, p, shape[0], CHANNELS, PLANAR)
     values = load_joined(x, second, sample, c, p, shape[0], inside, FIRST, CHANNELS, PLANAR)
-    at = offsets(sample, c, p, shape[0], CHANNELS, PLANAR)
     if out is None and upstream is None:
-        # The moments are taken about a sample's first pixel, and then about the tile's mean.
-        origin = tl.zeros((1, 1), tl.int64)
-        pivot = load_joined(
-            x, second, sample, c, origin, shape[0], c < CHANNELS, FIRST, CHANNELS, PLANAR
-        )
-        gap = tl.where(inside, values - pivot, 0.0)
-        first = tl.sum(gap, 0, keep_dims=True)
-        count = tl.minimum(shape[0] - tile * BLOCK_P, BLOCK_P).to(tl.float32)
-        gap = tl.where(inside, gap - first / count, 0.0)
-        other = tl.sum(gap * gap, 0, keep_dims=True)
+        origin = tl.zeros((1, 1), tl.int32)
+        pivot = load_joined(x, second, sample, c, origin, shape[0], exists, FIRST, CHANNELS, PLANAR)
+        first, centered = centre(values, pivot, inside, tile_pixels(tile, shape[0], BLOCK_P))
+        other = over_pixels(centered * centered)
     else:
-        centered = values - load_row(table, sample, 0, c, CHANNELS)
-        slope = load_row(table, sample, 1, c, CHANNELS)
-        z = centered * slope + load_row(table, sample, 2, c, CHANNELS)
-        gate = tl.sigmoid(z)
+        centered = values - load_row(table, sample, 0, c, exists, CHANNELS)
+        slope = load_row(table, sample, 1, c, exists, CHANNELS)
+        z = centered * slope + load_row(table, sample, 2, c, exists, CHANNELS)
         if upstream is None:
-            tl.store(out + at, z * gate if SILU else z, mask=inside)
+            tl.store(out + at, activate(z, SILU), mask=inside)
         else:
-            pull = tl.load(upstream + at, mask=inside, other=0).to(tl.float32)
-            if SILU:
-                pull *= gate + gate * z * (1 - gate)
+            pull = load_pull(upstream + at, inside, z, SILU)
             if out is None:
-                first = tl.sum(tl.where(inside, pull, 0.0), 0, keep_dims=True)
-                other = tl.sum(tl.where(inside, pull * centered, 0.0), 0, keep_dims=True)
+                first, other = over_pixels(pull), over_pixels(pull * centered)
             else:
-                flat = load_row(corrections, sample, 0, c, CHANNELS)
-                tilt = load_row(corrections, sample, 1, c, CHANNELS)
+                flat = load_row(corrections, sample, 0, c, exists, CHANNELS)
+                tilt = load_row(corrections, sample, 1, c, exists, CHANNELS)
                 tl.store(out + at, pull * slope - (centered * tilt + flat), mask=inside)
     if out is None:
         to = partials + (sample * shape[1] + tile) * 2 * CHANNELS + c
-        tl.store(to, first, mask=c < CHANNELS)
-        tl.store(to + CHANNELS, other, mask=c < CHANNELS)
+        tl.store(to, first, mask=exists)
+        tl.store(to + CHANNELS, other, mask=exists)
 
 
 @triton.jit
+def tile_pixels(tile, pixels, BLOCK_P: tl.constexpr):
+    return tl.maximum(tl.minimum(pixels - tile.to(tl.int64) * BLOCK_P, BLOCK_P), 0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["batch"])
 def norm_groups(
-    x, second, table, partials, corrections, sums, add, gain, bias, shape, eps,
-    FIRST: tl.constexpr, CHANNELS: tl.constexpr, PLANAR: tl.constexpr, WIDTH: tl.constexpr,
+    table, partials, corrections, sums, add, gain, bias, shape, batch, eps,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
-    """Gathers a group's sums in float64, into `table`, or else into `corrections` and `sums`."""
+    """Gathers a group's partial sums into `table`, or else into `corrections` and `sums`."""
     program, groups = tl.program_id(0).to(tl.int64), CHANNELS // WIDTH
     sample, within = program // groups, tl.arange(0, BLOCK_W)[None, :]
-    c, inside = program % groups * WIDTH + within, within < WIDTH
-    pixels = tl.cast(shape[0], tl.float64)
-    first, other = tl.zeros((1, BLOCK_W), tl.float64), tl.zeros((1, BLOCK_W), tl.float64)
-    start = 0
-    while start < shape[1]:
+    c, exists = program % groups * WIDTH + within, within < WIDTH
+    own = partials + sample * shape[1] * 2 * CHANNELS + c
+    # Moments are taken about the first tile's mean, so that a large mean cancels exactly.
+    pivot = tl.load(own, mask=exists, other=0)
+    first, other = (
+        tl.zeros((BLOCK_T, BLOCK_W), tl.float32),
+        tl.zeros((BLOCK_T, BLOCK_W), tl.float32),
+    )
+    for start in range(0, shape[1], BLOCK_T):
         tile = start + tl.arange(0, BLOCK_T)[:, None]
-        at, there = (
-            partials + (sample * shape[1] + tile) * 2 * CHANNELS + c,
-            inside & (tile < shape[1]),
-        )
-        a = tl.load(at, mask=there, other=0).to(tl.float64)
-        b = tl.load(at + CHANNELS, mask=there, other=0).to(tl.float64)
+        at, there = own + tile.to(tl.int64) * 2 * CHANNELS, exists & (tile < shape[1])
+        a, b = tl.load(at, mask=there, other=0), tl.load(at + CHANNELS, mask=there, other=0)
         if sums is None:
-            count = tl.maximum(tl.minimum(shape[0] - tile.to(tl.int64) * BLOCK_P, BLOCK_P), 1)
-            b += a * a / count.to(tl.float64)
-        first += tl.sum(a, 0, keep_dims=True)
-        other += tl.sum(b, 0, keep_dims=True)
-        start += BLOCK_T
+            gap = a - pivot
+            a = gap * tile_pixels(tile, shape[0], BLOCK_P)
+            b += a * gap
+        first += a
+        other += b
 
-    row = sample * ROWS * CHANNELS + c
+    pixels = tl.cast(shape[0], tl.float32)
     if sums is None:
-        origin = tl.zeros((1, 1), tl.int64)
-        pivot = load_joined(x, second, sample, c, origin, shape[0], inside, FIRST, CHANNELS, PLANAR)
-        first, added = first / pixels, load_vector(add, 0, sample, c, inside)
-        own = pivot.to(tl.float64) + first
-        mean = tl.sum(own + added) / WIDTH
-        gap = own + added - mean
-        spread = tl.where(inside, other / pixels - first * first + gap * gap, 0.0)
-        rstd = 1 / tl.sqrt(tl.abs(tl.sum(spread)) / WIDTH + eps)
-        center = own.to(tl.float32)
-        level = (center.to(tl.float64) + added - mean) * rstd
-        gains = load_vector(gain, 1, sample, c, inside)
-        offset = level * gains + load_vector(bias, 0, sample, c, inside)
-        tl.store(table + row, center, mask=inside)
-        tl.store(table + row + CHANNELS, rstd * gains, mask=inside)
-        tl.store(table + row + 2 * CHANNELS, offset, mask=inside)
-        tl.store(table + row + 3 * CHANNELS, tl.broadcast_to(rstd, c.shape), mask=inside)
-        tl.store(table + row + 4 * CHANNELS, level, mask=inside)
+        drift = over_pixels(first) / pixels
+        describe(
+            pivot + drift, tl.abs(over_pixels(other) / pixels - drift * drift),
+            load_vector(add, 0, sample, c, exists), load_vector(gain, 1, sample, c, exists),
+            load_vector(bias, 0, sample, c, exists), eps, table, sample, c, exists, CHANNELS, WIDTH,
+        )  # fmt: skip
     else:
-        slope = tl.load(table + row + CHANNELS, mask=inside, other=0).to(tl.float64)
-        rstd = tl.load(table + row + 3 * CHANNELS, mask=inside, other=0).to(tl.float64)
-        level = tl.load(table + row + 4 * CHANNELS, mask=inside, other=0).to(tl.float64)
-        by_gain = other * rstd + first * level
-        moment = tl.sum(slope * by_gain) / (WIDTH * pixels)
-        flat = tl.sum(slope * first) / (WIDTH * pixels) + moment * level
-        tl.store(corrections + row, flat, mask=inside)
-        tl.store(corrections + row + CHANNELS, moment * rstd, mask=inside)
-        to, plane = sums + sample * CHANNELS + c, tl.num_programs(0).to(tl.int64) * WIDTH
-        tl.store(to, slope * first - pixels * flat, mask=inside)
-        tl.store(to + plane, by_gain, mask=inside)
-        tl.store(to + 2 * plane, first, mask=inside)
+        flat, tilt = correct(
+            over_pixels(first), over_pixels(other), pixels,
+            table, sums, batch, sample, c, exists, CHANNELS, WIDTH,
+        )  # fmt: skip
+        tl.store(corrections + sample * ROWS * CHANNELS + c, flat, mask=exists)
+        tl.store(corrections + (sample * ROWS + 1) * CHANNELS + c, tilt, mask=exists)
+
+
+class Block(NamedTuple):
+    """What a program of `norm_whole` holds."""
+
+    channels: int
+    warps: int
+
+
+def block_for(call: NormCall) -> Block | None:
+    """None where whole groups are too large for one program's registers."""
+    x, (batch, _, channels) = call.parts[0], call.table.shape
+    pixels = triton.next_power_of_2(math.prod(x.shape[2:]))
+    width, most = channels // call.norm.groups, 32768 if call.upstream is None else 16384
+    span = width
+    while (
+        channels % (2 * span) == 0
+        and span < 64
+        and pixels * triton.next_power_of_2(2 * span) <= 16384
+        and batch * channels // (2 * span) >= 128
+    ):
+        span *= 2
+    values = pixels * triton.next_power_of_2(span)
+    return None if values > most else Block(span, min(16, max(1, values // 1024)))
 
 
 def run(call: NormCall) -> None:
+    with torch.cuda.device_of(call.table):
+        block = block_for(call)
+        run_in_tiles(call) if block is None else run_whole(call, block)
+
+
+def run_whole(call: NormCall, block: Block) -> Any:
+    (x, second, *_), norm = (*call.parts, None), call.norm
+    assert x is not None
+    batch, _, channels = call.table.shape
+    pixels = math.prod(x.shape[2:])
+    return norm_whole[(batch * channels // block.channels,)](
+        *(x, second, call.table, call.upstream, call.sums, call.out),
+        *(*map(_vector, norm[:3]), batch, norm.eps),
+        *(pixels, x.shape[1], channels, call.planar, norm.silu, channels // norm.groups),
+        SPAN=block.channels,
+        BLOCK_C=triton.next_power_of_2(block.channels),
+        BLOCK_P=triton.next_power_of_2(pixels),
+        num_warps=block.warps,
+        **overlap_options(x.device),
+    )
+
+
+def run_in_tiles(call: NormCall) -> None:
     (x, second, *_), norm, table = (*call.parts, None), call.norm, call.table
     assert x is not None
     batch, _, channels = table.shape
@@ -184,18 +333,28 @@ def run(call: NormCall) -> None:
     partials = table.new_empty(batch, shape[1], 2, channels)
     corrections = None if call.upstream is None else torch.empty_like(table)
 
-    layout = {"FIRST": x.shape[1], "CHANNELS": channels, "PLANAR": call.planar, "BLOCK_P": block_p}
-    by_tile = {**layout, "SILU": norm.silu, "BLOCK_C": block_c}
-    by_group = {**layout, "WIDTH": width, "BLOCK_W": block_w, "BLOCK_T": max(1, 256 // block_w)}
+    layout = x.shape[1], channels, call.planar, norm.silu, block_c, block_p
     tiles = norm_tiles[(batch * shape[1] * triton.cdiv(channels, block_c),)]
-    with torch.cuda.device_of(x):
-        tiles(x, second, table, call.upstream, partials, None, None, shape, **by_tile)
-        norm_groups[(batch * norm.groups,)](
-            *(x, second, table, partials, corrections, call.sums),
-            *(*map(_vector, norm[:3]), shape, norm.eps),
-            **by_group,
-        )
-        tiles(x, second, table, call.upstream, None, corrections, call.out, shape, **by_tile)
+    tiles(
+        x, second, table, call.upstream, partials, None, None, shape, *layout, **FUSED_MULTIPLY_ADD
+    )
+    norm_groups[(batch * norm.groups,)](
+        *(table, partials, corrections, call.sums, *map(_vector, norm[:3]), shape, batch, norm.eps),
+        *(channels, width, block_w, max(1, 1024 // block_w), block_p),
+        **FUSED_MULTIPLY_ADD,
+    )
+    tiles(
+        x,
+        second,
+        table,
+        call.upstream,
+        None,
+        corrections,
+        call.out,
+        shape,
+        *layout,
+        **FUSED_MULTIPLY_ADD,
+    )
 
 
 def _vector(values: Tensor | None) -> tuple[Tensor, int, int] | None:
