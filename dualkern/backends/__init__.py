@@ -25,6 +25,10 @@ class BackendUnavailableError(RuntimeError):
     pass
 
 
+class FallbackWarning(UserWarning):
+    """A fast path could not be used. The results are right, but they come more slowly."""
+
+
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run the ops in this block on one backend. One that cannot serve a call raises."""
@@ -79,6 +83,12 @@ def layer_backend(x: Tensor, name: str | None) -> str:
 def _default_layer_backend(device: torch.device) -> str:
     name = "cpu" if device.type == "cpu" else "triton"
     return "reference" if obstacle(name, device) else name
+
+
+def has_triton_convolutions(device: torch.device) -> bool:
+    """They need tensor cores that take bfloat16 and TF32."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def open_norm(name: str) -> Callable[[norm.NormCall], None]:

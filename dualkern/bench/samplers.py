@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..graphs import capture
 from ..models import Denoiser
 from ..sampling import Sampler
-from ..sampling.capture import capture
 from ..sampling.guidance import LABELS
 from ..sampling.network import Network
 
@@ -53,13 +53,14 @@ def compiled(task: Task, mode: str | None = None) -> Runner:
     return _in_diffusers_loop(task, torch.compile(network, mode=mode, dynamic=False))
 
 
-def whole_loop_graph(task: Task) -> Runner:
-    loop = eager(task, torch.channels_last)
+def whole_loop_graph(build: Callable[[Task], Runner], task: Task) -> Runner:
+    """Every step of a peer, its scheduler included, as one CUDA graph."""
+    loop = build(task)
 
     @cache
     def recorded(shape: torch.Size, device: torch.device) -> tuple[Tensor, Any]:
         x = torch.zeros(shape, device=device)
-        return x, capture(lambda: x.copy_(loop.sample(x)), device)  # type: ignore[arg-type]
+        return x, capture(lambda: x.copy_(loop.sample(x)), device)
 
     def sample(x_T: Tensor) -> Tensor:
         x, graph = recorded(x_T.shape, x_T.device)
@@ -68,31 +69,6 @@ def whole_loop_graph(task: Task) -> Runner:
         return x.clone()
 
     return Runner(sample, loop.predict)
-
-
-def onnx_runtime(task: Task) -> Runner:
-    import onnxruntime
-
-    if task.dtype is not torch.float32:
-        raise ValueError("it is run in float32 only")
-    batch = {0: torch.export.Dim("batch")}
-    program = torch.onnx.export(
-        _Plain(task.model), _example(task, 2), dynamo=True, dynamic_shapes=(batch, batch)
-    )
-    assert program is not None
-
-    @cache
-    def session(size: int) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.add_free_dimension_override_by_name("batch", size)
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn
-        return onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-
-    def predict(x: Tensor, t: Tensor) -> Tensor:
-        return torch.from_numpy(session(len(x)).run(None, {"x": x.numpy(), "t": t.numpy()})[0])
-
-    return _in_diffusers_loop(task, predict)
 
 
 def openvino(task: Task) -> Runner:
@@ -130,25 +106,23 @@ def openvino(task: Task) -> Runner:
     return _in_diffusers_loop(task, lambda x, t: quickest(len(x))(x, t))
 
 
-OURS: dict[str, Callable[[Task], Runner]] = {
-    "dualkern": ours,
-    "dualkern-unfused": partial(ours, fuse=False),
-}
-OURS_ON_CUDA = OURS | {
-    "dualkern-no-graph": partial(ours, graph=False),
-    "dualkern-uncompiled": partial(ours, compile=False),
-}
-# The quickest to set up come first, in case the time runs out.
-_ANYWHERE: dict[str, Callable[[Task], Runner]] = {
-    "eager": eager,
+Build = Callable[[Task], Runner]
+
+OURS: dict[str, Build] = {"dualkern": ours, "dualkern-unfused": partial(ours, fuse=False)}
+OURS_ON_CUDA = OURS | {"dualkern-no-graph": partial(ours, graph=False)}
+# The strongest come first, in case the time runs out.
+_IN_EAGER_TORCH: dict[str, Build] = {
     "channels-last": partial(eager, layout=torch.channels_last),
+    "eager": eager,
 }
-PEERS = _ANYWHERE | {"openvino": openvino, "onnxruntime": onnx_runtime, "compile": compiled}
-PEERS_ON_CUDA = _ANYWHERE | {
-    "loop-graph": whole_loop_graph,
+PEERS: dict[str, Build] = {"openvino": openvino, "compile": compiled, **_IN_EAGER_TORCH}
+PEERS_ON_CUDA: dict[str, Build] = {
+    "max-autotune": partial(whole_loop_graph, partial(compiled, mode="max-autotune-no-cudagraphs")),
     "compile": partial(compiled, mode="reduce-overhead"),
-    "max-autotune": partial(compiled, mode="max-autotune"),
+    "loop-graph": partial(whole_loop_graph, _IN_EAGER_TORCH["channels-last"]),
+    **_IN_EAGER_TORCH,
 }
+COMPILED_PEERS = "max-autotune", "compile"
 
 
 class _Plain(nn.Module):

@@ -1,6 +1,5 @@
 """One plan on one model: its network, and the captured step that calls share."""
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -9,18 +8,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import requested
+from .. import graphs
+from ..backends import FallbackWarning
 from ..models import Denoiser
 from ..ops import Heads
-from . import capture
 from .conditioning import Conditioning, describe, flattened, unflattened
 from .network import Network
 from .noise import Generators
 from .plans import Plan
 from .program import Program
 from .traces import Trace, trace
-
-_capturing = threading.Lock()  # all captures share a stream
 
 
 class Options(NamedTuple):
@@ -30,9 +27,9 @@ class Options(NamedTuple):
     graph: bool | Literal["auto"]
 
     def captures(self, device: torch.device) -> bool:
-        if self.graph is True and not capture.can_capture(device):
+        if self.graph is True and not graphs.can_capture(device):
             raise ValueError(f"graph=True needs a CUDA device; got {device}")
-        return bool(self.graph) and capture.can_capture(device)
+        return bool(self.graph) and graphs.can_capture(device)
 
 
 class Inputs(NamedTuple):
@@ -111,7 +108,7 @@ class Runner:
         # What a function closes over cannot be seen, so its graph serves one job.
         seen = isinstance(self.network.model.net, torch.nn.Module)
         layouts = describe({"x_T": x_T}), describe(cond), describe(uncond)
-        key = layouts, requested.get(), self.network.version, None if seen else job
+        key = layouts, self.network.version, None if seen else job
         if self._cached is not None:
             if self._cached[0] == key:
                 return self._cached[1]
@@ -119,8 +116,7 @@ class Runner:
         self._cached = None  # frees the old graph's memory before the new one needs it
         program = self._new_program(inputs)
         try:
-            with _capturing:
-                program.graph = capture.capture(program.step, x_T.device)
+            program.graph = graphs.capture(program.step, x_T.device)
             self._cached = key, program
             self.network.accept_changes()
         except RuntimeError as error:
@@ -128,7 +124,9 @@ class Runner:
                 raise
             program.step()  # a fault that has nothing to do with capturing shows here
             self._capturable = False
-            warnings.warn(f"the network runs without a CUDA graph: {error}", stacklevel=5)
+            warnings.warn(
+                f"the network runs without a CUDA graph: {error}", FallbackWarning, stacklevel=5
+            )
         return program
 
     def _new_program(self, inputs: Inputs) -> Program:

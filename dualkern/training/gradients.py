@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import graphs
+from ..backends import FallbackWarning
 from ..ranks import Ranks
-from ..sampling import capture
 from .batches import Batch
 from .objective import Trainable
 from .recipe import Recipe
@@ -30,6 +31,7 @@ class Gradients:
         self._terms = scale.new_zeros(len(objective.terms._fields))
         self._batch: Batch = {}
         self._graph: Any = None
+        self._captures = graphs.can_capture(self._device) and not self._shared
         for weight in objective.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         self._module: Any = objective
@@ -58,14 +60,16 @@ class Gradients:
         turns = min(self._recipe.accumulate or self._suitable_turns(), len(batch["x0"]))
         pieces = zip(*(tensor.tensor_split(turns) for tensor in self._batch.values()), strict=True)
         self._turns = [dict(zip(batch, piece, strict=True)) for piece in pieces]
-        if capture.can_capture(self._device) and not self._shared:
+        if self._captures:
             try:
                 with seeded(seed, self._device):
-                    self._graph = capture.capture(self._run, self._device)
+                    self._graph = graphs.capture(self._run, self._device)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                warnings.warn(f"training runs without a CUDA graph: {error}", stacklevel=2)
+                warnings.warn(
+                    f"training runs without a CUDA graph: {error}", FallbackWarning, stacklevel=2
+                )
 
     def _suitable_turns(self) -> int:
         if self._device.type != "cpu":
@@ -76,7 +80,8 @@ class Gradients:
 
     @torch.enable_grad()
     def _run(self) -> None:
-        self._objective.zero_grad(set_to_none=False)
+        # A graph's own memory never moves, so it can do without zeroing and adding to gradients.
+        self._objective.zero_grad(set_to_none=self._captures)
         for sums in (self._terms, *self._objective.tallies()):
             sums.zero_()
         dtype = getattr(torch, self._recipe.precision)
@@ -90,3 +95,6 @@ class Gradients:
                     terms = self._forward(**turn)
                 terms[0].backward(self._scale * share)
             self._terms.add_(torch.stack(terms).detach(), alpha=share)
+        for weight in self._objective.parameters() if self._captures else ():
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dualkern as dk
-from dualkern.sampling import capture
+from dualkern import graphs
 from dualkern.sampling.program import Program
 from tests.fused.networks import unet
 from tests.helpers import SCHEDULE, SmallNet, assert_all_near, leaves, random_images
@@ -32,16 +32,16 @@ def where(request, monkeypatch):
     if request.param == "cuda":
         yield "cuda"
         return
-    monkeypatch.setattr(capture, "can_capture", lambda device: True)
-    monkeypatch.setattr(capture, "capture", Recording)
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", Recording)
     with dk.use_backend("reference"):  # a recording sees torch's ops only
         yield "cpu"
 
 
 @pytest.fixture
 def captures(where, monkeypatch):
-    made, real = [], capture.capture
-    monkeypatch.setattr(capture, "capture", lambda *a: made.append(1) or real(*a))
+    made, real = [], graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *a: made.append(1) or real(*a))
     return made
 
 
@@ -157,6 +157,26 @@ def test_a_network_that_cannot_be_captured_runs_eagerly_with_one_warning(where):
     torch.testing.assert_close(images[1], eager.sample(2))
 
 
+@pytest.mark.gpu
+def test_torch_is_usable_after_a_capture_that_broke_off():
+    class Net(SmallNet):
+        def forward(self, x, t):
+            if torch.cuda.is_current_stream_capturing():
+                x.sum().item()
+            return super().forward(x, t)
+
+    replayed, eager = pair("cuda", Net(), eta=1.0)
+    x_T, images = random_images(device="cuda")[1], []
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        for sampler in (dk.Sampler(eager.model, 3, eta=1.0), eager):
+            torch.manual_seed(0)
+            images.append(sampler(x_T))  # draws from the default generator
+    torch.testing.assert_close(*images)
+    torch.cuda.empty_cache()
+    replayed, eager = pair("cuda")
+    torch.testing.assert_close(replayed.sample(2), eager.sample(2))
+
+
 class NoHostTensors(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -202,7 +222,7 @@ def test_the_ops_replay_on_new_inputs(backend):
         results[:] = [x.detach() for x in ops_with_gradients(*leaves(tensors), t)]
 
     with dk.use_backend(backend):
-        graph = capture.capture(step, t.device)
+        graph = graphs.capture(step, t.device)
         for tensor, new in zip(tensors, random_images(seed=1), strict=True):
             tensor.copy_(new)
         t += 100
@@ -234,9 +254,9 @@ def test_a_device_that_is_not_the_current_one(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:the network runs")
-def test_the_default_model_compiles_and_captures_in_bounded_memory():
-    wanted = dk.Sampler(dk.load(), 10, device="cuda", compile=False, graph=False).sample(4)
+@pytest.mark.filterwarnings("error::dualkern.backends.FallbackWarning")
+def test_the_default_model_captures_in_bounded_memory():
+    wanted = dk.Sampler(dk.load(), 10, device="cuda", fuse=False, graph=False).sample(4)
     model, peaks = dk.load().cuda(), []
     assert (dk.Sampler(model, 10).sample(4) - wanted).norm() / wanted.norm() < 1e-2  # TF32
     for steps in (10, 1000):
@@ -263,9 +283,10 @@ def test_autocast_keeps_no_copy_of_the_weights(where):
 def test_another_thread_may_use_the_gpu_during_a_capture():
     class Net(SmallNet):
         def forward(self, x, t):
-            if torch.cuda.is_current_stream_capturing():
-                with ThreadPoolExecutor() as loader:
-                    loader.submit(lambda: torch.ones(1 << 20).pin_memory()).result()
+            with ThreadPoolExecutor() as loader:
+                loader.submit(lambda: torch.ones(1 << 20).pin_memory()).result()
+                if not torch.cuda.is_current_stream_capturing():
+                    loader.submit(lambda: torch.ones(1, device="cuda").item()).result()
             return super().forward(x, t)
 
     replayed, eager = pair("cuda", Net())

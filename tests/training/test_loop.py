@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dualkern as dk
+from dualkern import graphs
 from dualkern.data import Images
 from dualkern.data import images as sets
 from dualkern.ranks import ALONE, Ranks
-from dualkern.sampling import capture
 from dualkern.training.batches import batches
 from dualkern.training.ema import Ema
 from dualkern.training.optimizer import Optimizer
@@ -198,11 +198,11 @@ class Recording(TorchDispatchMode):
 @ANYWHERE
 @BOTH_OBJECTIVES
 def test_a_replayed_step_equals_a_plain_one(where, monkeypatch, more):
-    real, made = capture.capture if where == "cuda" else Recording, []
-    monkeypatch.setattr(capture, "capture", lambda *a: made.append(real(*a)) or made[0])
+    real, made = graphs.capture if where == "cuda" else Recording, []
+    monkeypatch.setattr(graphs, "capture", lambda *a: made.append(real(*a)) or made[0])
     curves = []
     for captures in (False, True):
-        monkeypatch.setattr(capture, "can_capture", lambda device, answer=captures: answer)
+        monkeypatch.setattr(graphs, "can_capture", lambda device, answer=captures: answer)
         curves.append(finish(str(captures), 4, device=where, accumulate=2, **EVERYTHING | more))
     assert len(made) == 1 and curves[1] == pytest.approx(curves[0], rel=1e-3)
     moments = [state(run, "optimizer.mean") for run in ("False", "True")]

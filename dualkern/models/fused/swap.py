@@ -15,6 +15,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
+from ...graphs import is_replayed
 from ...ops.conv import channels_last
 from ...ops.norm import normalize
 from ..placement import modules_of
@@ -32,7 +33,7 @@ def _pays(x: Tensor, margin: float = 1) -> bool:
     if torch.compiler.is_compiling():
         return True
     if not x.is_cpu:
-        return x.numel() >= LEAST["gpu"]
+        return is_replayed.get() or x.numel() >= LEAST["gpu"]
     if x.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
         return x.numel() >= LEAST["cpu half"]
     least = margin * LEAST["cpu backward"] if torch.is_grad_enabled() else LEAST["cpu"]
