@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .backends import BACKENDS, default_backend, obstacle, use_backend
+from .backends import BACKENDS, default_backend, has_triton_convolutions, obstacle, use_backend
+from .backends.layers import Window
 from .schedule import Schedule
 
 # Relative L2 error: some roundings of float32 arithmetic, or one unit of a 16-bit result.
@@ -34,6 +35,8 @@ def examine() -> list[Finding]:
         if not absence:
             try:
                 errors = {dtype: worst_error(backend, device, dtype) for dtype in TOLERANCES}
+                if backend == "triton" and has_triton_convolutions(device):
+                    fault = _convolution_fault(device)
             except Exception as error:
                 fault = f"{type(error).__name__}: {error}"
         if not all(error <= TOLERANCES[dtype] for dtype, error in errors.items()):
@@ -57,12 +60,26 @@ def worst_error(backend: str, device: torch.device, dtype: torch.dtype) -> float
     return float(torch.stack(errors).max())
 
 
+def _convolution_fault(device: torch.device) -> str:
+    """Why a kernel would be dropped for a small map or for a large one; empty if none is."""
+    from .ops.conv_choice import ConvShape, trials
+
+    for image in ((1, 128, 4, 4), (32, 128, 32, 32)):
+        shape = ConvShape(image, 128, 3, Window(), (64,), False, torch.bfloat16)
+        for tiling, _, fault in trials(shape, device):
+            if fault:
+                return f"the convolution with {tiling} would be dropped: {fault}"
+    return ""
+
+
 def _results(images: list[Tensor]) -> list[Tensor]:
     out, x, noise, z = (image.detach().requires_grad_() for image in images)
     schedule, t = Schedule.linear(), torch.tensor([0, 400, 999], device=x.device)
     step = ops.dual_step(out, x, t, t // 2 - 1, schedule, 0.5, z, clip=1.0)
     x_prev, loss = ops.dual_step_loss(out, x, noise, t, t // 2 - 1, schedule, 0.5, z)
+    normed = ops.group_norm_silu(x, 1)
     results = [
+        *(normed, *torch.autograd.grad(normed, x, z)),
         ops.q_sample(x, noise, t, schedule),
         ops.dual_x0(out, x, t, schedule),
         ops.ddim_step(noise, x, t, t - 1, schedule, "v_prediction"),

@@ -1,6 +1,7 @@
 """What torch is doing around a call. Its private queries, which have no public twin, stay here."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,3 +30,10 @@ def is_traced() -> bool:
 
 def is_observed(tensors: Iterable[Tensor | None]) -> bool:
     return is_traced() or not _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
+
+
+def allows_tf32(linear: bool) -> bool:
+    """Torch's own setting. By default convolutions use TF32, and linear layers do not."""
+    backends: Any = torch.backends
+    settings = backends.cuda.matmul if linear else backends.cudnn.conv
+    return settings.fp32_precision == "tf32"

@@ -16,7 +16,9 @@ def convolve_in_torch(
 ) -> Tensor:
     """(convolution + residual)·scale, of the parts' concatenation."""
     weight, bias = filter
-    if filter.size == 1:
+    # On a GPU torch gives TF32 to convolutions, and by default not to linear layers.
+    gains_tf32 = weight.ndim == 4 and weight.is_cuda and parts[0].dtype is torch.float32
+    if filter.size == 1 and not gains_tf32:
         # A product for each part spares concatenating them.
         weights = weight.flatten(1).split([part.shape[1] for part in parts], 1)
         tokens = [part.permute(0, 2, 3, 1) for part in parts]
@@ -25,12 +27,12 @@ def convolve_in_torch(
             out = torch.addmm(out.flatten(0, 2), more.flatten(0, 2), columns.T).view(out.shape)
         out = out.permute(0, 3, 1, 2)
     else:
-        (x,) = parts
+        x = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1)
         if window.upsample:
             x = F.interpolate(x, scale_factor=2.0)
         if not window.pad_before:
             x = F.pad(x, (0, 1, 0, 1))
-        out = F.conv2d(x, weight, bias, window.stride, int(window.pad_before))
+        out = F.conv2d(x, weight, bias, window.stride, int(window.pad_before and filter.size > 1))
     out = out if residual is None else out + residual
     return out if scale == 1 else out * scale
 

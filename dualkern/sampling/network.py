@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 
+from ..backends import requested
 from ..models import Denoiser
 from ..models.placement import library_hooks, modules_of
 from ..models.sharing import eval_mode, exclusive_use
 from ..ops import Heads
+from ..ops.context import allows_tf32
 from .snapshot import Snapshot
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -81,7 +83,8 @@ class Network:
             self._follow(torch.cuda.current_stream(x.device))
         kind = _autocast_device(x)
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        modes = autocast, list(map(type, _get_current_function_mode_stack()))
+        tf32 = x.is_cuda and (allows_tf32(linear=False), allows_tf32(linear=True))
+        modes = autocast, tf32, requested.get(), list(map(type, _get_current_function_mode_stack()))
         if self._snapshot is None or modes != self._modes or not self._snapshot.is_current():
             self.finish()
             self.version, self._snapshot = object(), None
@@ -132,10 +135,8 @@ class Network:
             plain = fused.is_layer(model, Denoiser) and not self.has_library_hooks
             if not (plain and fused.can_fuse_whole(net)):
                 self._swapped = fused.temporary_fusion(model)
-            elif self._whole is not None and self._whole.net is net:
-                active, whole = self._active, self._whole
             else:
-                whole, self._extra = fused.FusedUnet(net, self._timesteps), {}
+                whole, self._extra = fused.FusedUnet(net, self._timesteps, self.compile), {}
                 active = Denoiser(whole, model.schedule)
         if active is not self._active:
             self._compiled = None

@@ -127,6 +127,17 @@ def test_nothing_goes_stale(change, dtype, where):
 
 
 @pytest.mark.gpu
+def test_a_graph_follows_torchs_tf32_setting(monkeypatch):
+    model, x = denoiser(unet("ddpm").cuda()), torch.randn(2, 3, 16, 16, device="cuda")
+    sampler = dk.Sampler(model, 1, "ddim", "leading", clip=None, graph=True)
+    exact = sampler(x)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert 0 < error(sampler(x), exact) < 1e-4
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert torch.equal(sampler(x), exact)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ddpm", "classes", "mish"])
 def test_compiled_inside_a_graph(name):
     model, x = denoiser(unet(name).cuda()), torch.randn(2, 3, 16, 16, device="cuda")

@@ -5,7 +5,9 @@ specialised exactly as they would be on a card.
 """
 
 import re
+import subprocess
 import sys
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
@@ -13,11 +15,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import dualkern as dk
+from dualkern.backends.layers import Window
 from dualkern.backends.norm import Norm
-from dualkern.backends.triton import launch, norm
+from dualkern.backends.triton import conv, launch, norm, overlap, pack, tilings
+from dualkern.ops.conv_choice import ConvShape, example
 from dualkern.ops.norm import normalize
 
 compiled = []
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 class CompileOnly:
@@ -48,6 +53,31 @@ def compile_norms():
     out.backward(out.detach())
     for x in (tensors(6, (7, 5), torch.float16)[1], torch.zeros(1, 1, 1, 1, requires_grad=True)):
         dk.group_norm_silu(x, 1).sum().backward()
+    dk.group_norm_silu(tensors(32, (256, 256), torch.float32, True)[1], 8).sum().backward()
+
+
+def spilled_bytes(kernel):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def compile_convolutions(capability):
+    half, plain = torch.bfloat16, Window()
+    for shape in [
+        ConvShape((64, 128, 32, 32), 128, 3, plain, (), True, half),
+        ConvShape((1, 256, 4, 4), 256, 3, plain, (256, 256), False, half),
+        ConvShape((2, 256, 8, 8), 256, 3, Window(upsample=True), (), False, torch.float32),
+        ConvShape((1, 3, 1, 7), 1, 3, Window(stride=2), (), False, torch.float16),
+    ]:
+        call, _ = example(shape, torch.device("cpu"))
+        tiling = tilings.candidates(call)[0]
+        conv.run(call, tiling)
+        assert "mma" in ptx_of_last_launch(), "a convolution must use the tensor cores"
+        assert compiled[-1].metadata.shared <= SHARED_MEMORY[capability], tiling
+        assert not spilled_bytes(compiled[-1]), f"{tiling} spills registers"
 
 
 def main(capability):
@@ -58,7 +88,11 @@ def main(capability):
     )
     triton.runtime.driver.set_active(driver)
     launch.walk, launch.add_up = CompileOnly(launch.walk), CompileOnly(launch.add_up)
-    norm.norm_tiles, norm.norm_groups = CompileOnly(norm.norm_tiles), CompileOnly(norm.norm_groups)
+    for name in ("norm_whole", "norm_tiles", "norm_groups"):
+        setattr(norm, name, CompileOnly(getattr(norm, name)))
+    conv.convolve, pack.pack_filters = CompileOnly(conv.convolve), CompileOnly(pack.pack_filters)
+    overlap.from_hopper_on = tilings.from_hopper_on = lambda device: capability >= 90
+    tilings._size_of = lambda device: (128, SHARED_MEMORY[capability])
     launch.INTERPRETED = True  # lets CPU tensors through
     schedule, t = dk.Schedule.linear(), torch.tensor([5, 900])
 
@@ -88,6 +122,7 @@ def main(capability):
     dk.Sampler(model, 5, "unipc", clip=1.0)(x.detach())
 
     compile_norms()
+    compile_convolutions(capability)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     print(f"Triton {triton.__version__} built {len(compiled)} kernels for sm_{capability}")

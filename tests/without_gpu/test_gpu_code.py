@@ -33,7 +33,7 @@ def test_cuda_kernels_on_the_host_under_address_sanitizer(tmp_path):
     assert " passed" in printed
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", ["80", "89", "90"])
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")

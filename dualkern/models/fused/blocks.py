@@ -1,8 +1,7 @@
 """What diffusers' blocks compute, said once in terms of an engine's layers."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from ...backends.norm import Norm
 from ...backends.reference import working_dtype
 from ...ops.conv import channels_last
 from ...ops.norm import modulate, normalize
-from .engines import CpuEngine, Engine, runs_natively
+from .engines import CpuEngine, Engine, Shortcut, runs_natively
 from .tape import Tape
 
 
@@ -37,6 +36,16 @@ def time_terms(block: Any, embedding: Tensor | None) -> Tensor | None:
     return torch.cat([gain, bias], 1)
 
 
+def joined_time_terms(resnets: Sequence[Any], embedding: Tensor) -> list[Tensor]:
+    """Side by side, the `time_terms` of these blocks. On a GPU, launches cost more than copies."""
+    alike = all(b.time_embedding_norm == "default" and not b.skip_time_act for b in resnets)
+    if embedding.is_cpu or not alike or any(b.time_emb_proj.bias is None for b in resnets):
+        return [cast(Tensor, time_terms(block, embedding)) for block in resnets]
+    weight, bias = map(torch.cat, zip(*(filter_of(b.time_emb_proj) for b in resnets), strict=True))
+    terms = F.linear(F.silu(embedding), weight, bias)
+    return [terms.to(working_dtype(terms)) + torch.cat([block.conv1.bias for block in resnets])]
+
+
 def resnet(engine: Engine, block: Any, parts: Sequence[Tensor], terms: Tensor | None) -> Tensor:
     """The first convolution's bias, and the timestep's terms, are folded into the second norm."""
     first, norm = [Filter(block.conv1.weight)], norm_of(block.norm1)
@@ -47,23 +56,25 @@ def resnet(engine: Engine, block: Any, parts: Sequence[Tensor], terms: Tensor | 
         hidden = engine.conv(parts, first, norm, Window(upsample=block.up))
         parts = [engine.apply(_double, *parts)] if block.up else parts
 
-    if block.conv_shortcut is not None:
-        residual = engine.conv(parts, [filter_of(block.conv_shortcut)])
-    else:
-        residual = parts[0] if len(parts) == 1 else engine.apply(_concatenate, *parts)
-
     second = norm_of(block.norm2)._replace(add=block.conv1.bias)
     if terms is not None and block.time_embedding_norm == "default":
         second = second._replace(add=terms)
     elif terms is not None:
         gain, bias = terms.chunk(2, 1)
         second = second._replace(gain=gain, bias=bias)
-    finish = partial(engine.conv, residual=residual, scale=1 / block.output_scale_factor)
-    if block.dropout.training and block.dropout.p:
-        return finish(
-            [_drop(normalize([hidden], second), block.dropout.p)], [filter_of(block.conv2)]
-        )
-    return finish([hidden], [filter_of(block.conv2)], second)
+    drops = block.dropout.training and block.dropout.p
+    if drops:
+        hidden = _drop(normalize([hidden], second), block.dropout.p)
+    last, before, scale = (
+        filter_of(block.conv2),
+        None if drops else second,
+        1 / block.output_scale_factor,
+    )
+    if block.conv_shortcut is not None:
+        shortcut = Shortcut(parts, filter_of(block.conv_shortcut))
+        return engine.conv_with_shortcut(hidden, last, before, shortcut, scale)
+    residual = parts[0] if len(parts) == 1 else engine.apply(_concatenate, *parts)
+    return engine.conv([hidden], [last], before, residual=residual, scale=scale)
 
 
 def attention(engine: Engine, block: Any, x: Tensor, context: Tensor | None = None) -> Tensor:

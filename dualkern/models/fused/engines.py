@@ -1,19 +1,27 @@
-"""Two ways to run the few layers that blocks are made of."""
+"""Ways to run the few layers that blocks are made of."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...backends import layer_backend, requested
+from ...backends import has_triton_convolutions, layer_backend, requested
 from ...backends.layers import Filter, Window, attention_layer, conv_layer, new_tensor, norm_layer
 from ...backends.norm import TABLE_ROWS, Norm, NormCall
-from ...ops.context import is_observed, is_transformed
+from ...ops.context import allows_tf32, is_observed, is_transformed
 from ...ops.conv import channels_last, convolve_in_torch, convolve_natively
 from ...ops.norm import normalize
 
 PLAIN = Window()
+
+
+class Shortcut(NamedTuple):
+    """A 1×1 convolution, of the parts' concatenation, that is added to another's result."""
+
+    parts: Sequence[Tensor]
+    filter: Filter
 
 
 class Engine:
@@ -35,6 +43,19 @@ class Engine:
         if norm is not None:
             parts = [normalize(parts, norm)]
         return self._convolve(parts, self.join(filters), window, residual, scale)
+
+    def conv_with_shortcut(
+        self, x: Tensor, filter: Filter, norm: Norm | None, shortcut: Shortcut, scale: float
+    ) -> Tensor:
+        residual = self.conv(shortcut.parts, [shortcut.filter])
+        return self.conv([x], [filter], norm, residual=residual, scale=scale)
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        """The image as this engine's layers take it."""
+        return channels_last(x)
+
+    def refresh(self) -> None:
+        """Reads the weights again, if the engine keeps anything that comes from them."""
 
     def join(self, filters: Sequence[Filter]) -> Filter:
         if len(filters) == 1:
@@ -62,26 +83,22 @@ class Engine:
 class CopyingEngine(Engine):
     """Reads copies of the filters that are cast and laid out once, not in every step."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._copies: dict[Tensor, Tensor] = {}
-
-    def refresh(self, model: nn.Module) -> None:
-        """Copies keep their addresses, for a CUDA graph that reads them."""
-        old, self._copies = self._copies, {}
         for layer in model.modules():
             for weight in layer.parameters() if isinstance(layer, nn.Conv2d | nn.Linear) else ():
-                kind = weight.device.type
-                casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-                casts = casts and weight.dtype is not torch.float64
-                dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
+                dtype = product_dtype(weight)
                 layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-                if weight.dtype is dtype and weight.is_contiguous(memory_format=layout):
-                    continue
-                copy = old.get(weight)
-                if copy is None or (copy.dtype, copy.device) != (dtype, weight.device):
-                    copy = torch.empty_like(weight, dtype=dtype, memory_format=layout)
-                self._copies[weight] = copy.copy_(weight)
+                if weight.dtype is not dtype or not weight.is_contiguous(memory_format=layout):
+                    self._copies[weight] = torch.empty_like(
+                        weight, dtype=dtype, memory_format=layout
+                    )
+
+    def refresh(self) -> None:
+        """Copies keep their addresses, for a CUDA graph that reads them."""
+        for weight, copy in self._copies.items():
+            copy.copy_(weight)
 
     def join(self, filters: Sequence[Filter]) -> Filter:
         copy = self._copies.get
@@ -146,6 +163,28 @@ def runs_natively(x: Tensor) -> bool:
     if not x.is_cpu or x.dtype is not torch.float32 or is_observed([x]) or is_transformed():
         return False
     return not torch.is_autocast_enabled("cpu") and layer_backend(x, requested.get()) == "cpu"
+
+
+def inference_engine(model: nn.Module, weight: Tensor, compiled: bool) -> Engine:
+    """For a whole network that the C++ convolutions do not take. `weight` is one of its own."""
+    dtype = product_dtype(weight)
+    in_triton = not compiled and layer_backend(weight, requested.get()) == "triton"
+    in_triton = in_triton and has_triton_convolutions(weight.device)
+    if not in_triton or (dtype is torch.float32 and not allows_tf32(linear=False)):
+        return CopyingEngine(model)
+    from .gpu_engine import GpuEngine  # only now is Triton known to be there
+
+    return GpuEngine(dtype, weight.device)
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return (
+        torch.get_autocast_dtype(kind)
+        if casts and weight.dtype is not torch.float64
+        else weight.dtype
+    )
 
 
 def engine_for(x: Tensor) -> Engine:

@@ -13,11 +13,11 @@ from diffusers.models.unets import unet_2d_blocks as stock
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from ...ops.conv import channels_last
+from ...backends.reference import working_dtype
 from ..unet import check_sides
 from . import blocks
 from .adapter import Taps, Upgraded, last_upsampler
-from .engines import CopyingEngine, Engine, runs_natively
+from .engines import Engine, inference_engine, runs_natively
 from .ordinary import is_conv, is_layer, is_ordinary, is_untouched, stock_class
 from .tape import Tape
 
@@ -92,15 +92,32 @@ def _route(unet: Any) -> Iterator[tuple[Any, bool, bool]]:
 class FusedUnet(nn.Module):
     """Stands in for a U-Net along one list of timesteps. Call `begin` before each trajectory.
 
-    The U-Net may be an upgraded one.
+    The U-Net may be an upgraded one. Its weights' values may change, but anything else, such as a
+    layer, an address, autocast or the backend, needs a new FusedUnet.
     """
 
-    def __init__(self, net: Any, timesteps: Sequence[int]) -> None:
+    def __init__(self, net: Any, timesteps: Sequence[int], compiled: bool = False) -> None:
         super().__init__()
-        self.net, self._timesteps = net, list(timesteps)
-        self._terms = self._rows = torch.empty(0)
+        self.net, unet = net, _trunk(net)
+        weight = unet.conv_in.weight
+        self._route = list(_route(unet))
+        self._tapped = [] if unet is net else [last_upsampler(unet)]  # not a submodule
+        self._resnets = [block for block, _, _ in self._route if isinstance(block, ResnetBlock2D)]
+        self._widths = [block.time_emb_proj.out_features for block in self._resnets]
+        self._widths += [net.adapter.terms.shape[1] for _ in self._tapped]
+        self._centers = unet.config.center_input_sample
+        self._embeds_labels_as_time = unet.config.class_embed_type == "timestep"
+
+        self._timesteps = torch.tensor(list(timesteps), device=weight.device)
+        self._rows = self._timesteps.new_zeros(timesteps[0] + 1)
+        self._rows[self._timesteps] = torch.arange(len(timesteps), device=weight.device)
+        self._terms = weight.new_empty(
+            len(timesteps), sum(self._widths), dtype=working_dtype(weight)
+        )
+
+        self._native = runs_natively(weight)
+        self._engine = Engine() if self._native else inference_engine(net, weight, compiled)
         self._buffers_for: tuple[torch.Size | None, list[Tensor]] = None, []
-        self._engine = CopyingEngine()
         self._tapes: dict[int, tuple[Tape, Tensor, Tensor, Taps]] = {}
 
     @property
@@ -108,33 +125,17 @@ class FusedUnet(nn.Module):
         return _trunk(self.net)
 
     def begin(self) -> None:
-        """Reads the network as it is now, so that nothing derived from it outlives a trajectory."""
-        unet = self.unet
-        self._route = list(_route(unet))
-        self._tapped = [] if unet is self.net else [last_upsampler(unet)]  # not a submodule
-        self._resnets = [block for block, _, _ in self._route if isinstance(block, ResnetBlock2D)]
-        self._widths = [block.time_emb_proj.out_features for block in self._resnets]
-        self._widths += [self.net.adapter.terms.shape[1] for _ in self._tapped]
-        self._centers = unet.config.center_input_sample
-        self._embeds_labels_as_time = unet.config.class_embed_type == "timestep"
+        """Reads the weights as they are now, so that nothing derived from them goes stale."""
         self._tapes.clear()
-        self._native = runs_natively(unet.conv_in.weight)
-        if not self._native:
-            self._engine.refresh(self.net)
-        if unet.class_embedding is not None:
-            return
-        t = torch.tensor(self._timesteps, device=unet.conv_in.weight.device)
-        terms = self._time_terms(t, None)
-        old = self._terms
-        if (old.shape, old.dtype, old.device) == (terms.shape, terms.dtype, terms.device):
-            old.copy_(terms)  # in place, for a CUDA graph that reads it
-        else:
-            self._terms, self._rows = terms, t.new_zeros(self._timesteps[0] + 1)
-            self._rows[t] = torch.arange(len(t), device=t.device)
+        self._engine.refresh()
+        if self.unet.class_embedding is None:  # in place, for a CUDA graph that reads them
+            self._terms.copy_(self._time_terms(self._timesteps, None))
 
     def forward(self, x: Tensor, t: Tensor, class_labels: Tensor | None = None) -> Tensor:
         def finish(x: Tensor, t: Tensor, taps: Taps) -> Tensor:
-            return self.net.heads(x, t, taps.out, taps.added) if self._tapped else taps.out.clone()
+            if self._tapped:
+                return self.net.heads(x, t, taps.out, taps.added)
+            return taps.out.clone() if self._native else taps.out  # a tape reuses its buffers
 
         results = [finish(*turn) for turn in self.turns(x, t, class_labels)]
         return results[0] if len(results) == 1 else torch.cat(results)
@@ -154,7 +155,7 @@ class FusedUnet(nn.Module):
         )
         image = 2 * x - 1 if self._centers else x
         if not (self._native and runs_natively(x)):
-            yield x, t, self._run(self._engine, channels_last(image), terms)
+            yield x, t, self._run(self._engine, self._engine.laid_out(image), terms)
             return
         if self._buffers_for[0] != x.shape:
             self._buffers_for, self._tapes = (x.shape, []), {}
@@ -182,8 +183,9 @@ class FusedUnet(nn.Module):
         if labels is not None:
             labels = unet.time_proj(labels).to(dtype) if self._embeds_labels_as_time else labels
             embedding = embedding + unet.class_embedding(labels).to(dtype)
-        terms: Any = [blocks.time_terms(block, embedding) for block in self._resnets]
-        return torch.cat(terms + [self.net.time_terms(t) for _ in self._tapped], 1)
+        terms = blocks.joined_time_terms(self._resnets, embedding)
+        terms += [self.net.time_terms(t) for _ in self._tapped]
+        return terms[0] if len(terms) == 1 else torch.cat(terms, 1)
 
     def _run(self, engine: Engine, x: Tensor, terms: Tensor) -> Taps:
         unet, each_terms = self.unet, list(terms.split(self._widths, 1))
