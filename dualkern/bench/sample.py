@@ -1,12 +1,10 @@
 """Sampling throughput beside the peers, with the same weights and the same noise."""
 
-import multiprocessing
-import os
-import signal
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,10 +16,10 @@ from ..schedule import check_count
 from . import sample_worker as worker
 from . import samplers
 from .machine import describe_machine
+from .row_processes import RowProcesses
 from .timing import summarize
 
 SET_UP_SHARE, FEWEST_ROUNDS, MOST_ROUNDS = 0.75, 2, 15
-_OUTSIDE_TORCH = "openvino", "onnxruntime"
 
 
 def measure(
@@ -53,30 +51,31 @@ def measure(
     denoiser = worker.open_model(setting)
     Sampler(denoiser, steps, "ddim", "leading", dtype=dtype)  # refuses bad settings at once
 
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([worker.__name__, "dualkern.models.fused"])  # imported once
-    pools, found, skipped = {}, {}, {}
-    with ExitStack() as stack:
-        for name, build in rows.items():
-            # Without these two there is nothing to report, so they may overrun.
-            needed = name in ("dualkern", "eager")
-            left = None if needed else start + SET_UP_SHARE * seconds - time.monotonic()
-            pool = stack.enter_context(ProcessPoolExecutor(1, processes))
-            stop = stack.enter_context(ExitStack())
-            stop.callback(_kill, pool.submit(os.getpid).result())
-            announce(name)
-            try:
-                job = pool.submit(worker.set_up, build, setting, name not in _OUTSIDE_TORCH)
-                found[name], pools[name] = job.result(left), pool
-            except Exception as error:
-                if needed:
-                    raise
-                stop.close()
-                skipped[name] = _reason(error)
+    found, skipped = {}, {}
+    with TemporaryDirectory() as logs, ExitStack() as stack:
+        ready: dict[str, RowProcesses] = {}
+        for wave in _waves(list(rows), device):
+            announce(", ".join(wave))
+            begun = {
+                name: stack.enter_context(RowProcesses(name, rows[name], setting, Path(logs)))
+                for name in wave
+            }
+            for name, row in begun.items():
+                # Without these two there is nothing to report, so they may overrun.
+                needed = name in ("dualkern", "eager")
+                try:
+                    found[name] = row.report(None if needed else start + SET_UP_SHARE * seconds)
+                    ready[name] = row
+                except Exception as error:
+                    if needed:
+                        raise
+                    skipped[name] = row.reason(error)
+                    row.stop()
+        exact = ready["eager"].exact_results()
         announce("timing")
-        times = _take_turns(pools, sizes, start + seconds)
+        times = _take_turns(ready, sizes, start + seconds)
 
-    results = {name: _row(found[name], found["eager"], times[name]) for name in pools}
+    results = {name: _row(found[name], exact, times[name]) for name in ready}
     return {
         "machine": describe_machine(device),
         **{"model": model, "shape": denoiser.shape, "steps": steps},
@@ -95,29 +94,34 @@ def _chosen_rows(peers: Sequence[str] | None, device: torch.device) -> dict[str,
     if unknown := set(peers or ()) - set(known):
         raise ValueError(f"peers on {device.type} are {', '.join(known)}; got {min(unknown)!r}")
     chosen = {name: build for name, build in known.items() if peers is None or name in peers}
-    return {"dualkern": ours["dualkern"], "eager": known["eager"]} | ours | chosen
+    return {"dualkern": ours["dualkern"], "eager": known["eager"]} | chosen | ours
+
+
+def _waves(names: list[str], device: torch.device) -> list[list[str]]:
+    """The rows that are set up at the same time. Beside a GPU there are cores to spare."""
+    return [names[:1], names[1:]] if device.type == "cuda" else [[name] for name in names]
 
 
 def _take_turns(
-    pools: dict[str, Any], sizes: Sequence[int], deadline: float
+    rows: dict[str, RowProcesses], sizes: Sequence[int], deadline: float
 ) -> dict[str, dict[int, list[float]]]:
-    times: dict[str, dict[int, list[float]]] = {name: {n: [] for n in sizes} for name in pools}
+    times: dict[str, dict[int, list[float]]] = {name: {n: [] for n in sizes} for name in rows}
     for done in range(1, MOST_ROUNDS + 1):
         began = time.monotonic()
         for size in sizes:
-            for name, pool in pools.items():
+            for name, row in rows.items():
                 time.sleep(0.02)  # until the last row's threads stop spinning
-                times[name][size].append(pool.submit(worker.burst, size).result())
+                times[name][size].append(row.burst(size))
         if done >= FEWEST_ROUNDS and 2 * time.monotonic() - began > deadline:
             break
     return times
 
 
 def _row(
-    found: dict[str, Any], plain: dict[str, Any], times: dict[int, list[float]]
+    found: dict[str, Any], exact: dict[str, Any], times: dict[int, list[float]]
 ) -> dict[str, Any]:
     def error(name: str) -> float:
-        return float(np.linalg.norm(found[name] - plain[name]) / np.linalg.norm(plain[name]))
+        return float(np.linalg.norm(found[name] - exact[name]) / np.linalg.norm(exact[name]))
 
     timings = {size: summarize(seconds) for size, seconds in times.items()}
     return {
@@ -137,18 +141,3 @@ def _lead(results: dict[str, Any], size: str) -> dict[str, Any]:
         (name for name in speeds if name not in samplers.OURS_ON_CUDA), key=speeds.__getitem__
     )
     return {"peer": peer, "ratio": speeds["dualkern"] / speeds[peer]}
-
-
-def _kill(process: int) -> None:
-    with suppress(ProcessLookupError):
-        os.kill(process, signal.SIGKILL)
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, BrokenExecutor):
-        return "its process crashed"
-    if isinstance(error, TimeoutError):
-        return "not ready in time; raise --seconds"
-    if isinstance(error, ImportError):
-        return f"{error}; pip install 'dualkern[peers]'"
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -7,22 +7,26 @@ import os
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ..backends import extension, requested
+from ..backends import FallbackWarning, extension, requested
 from ..models import Denoiser
 from ..models.sources import load_or_build
 from ..models.unet import PRESETS, build_unet, sample_shape
 from ..schedule import Schedule
 from .memory import peak_bytes
-from .samplers import Runner, Task
+from .samplers import OURS_ON_CUDA, Build, Runner, Task, eager
 from .timing import seconds_a_call
 
-SHORTEST_BURST = 0.25  # seconds
+SHORTEST_BURST = 0.25, 0.05  # seconds, on a CPU and on a GPU
 
 
 class Setting(NamedTuple):
@@ -54,46 +58,77 @@ def open_model(setting: Setting) -> Denoiser:
     return model.eval()
 
 
-def set_up(build: Callable[[Task], Runner], setting: Setting, in_torch: bool) -> dict[str, Any]:
-    silence = os.open(os.devnull, os.O_WRONLY)  # exporters and the profiler chatter
-    os.dup2(silence, 1), os.dup2(silence, 2)
+def start(setting: Setting, log: Path) -> int:
+    """Returns the process's number."""
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)  # compilers chatter
+    os.dup2(output, 1), os.dup2(output, 2)
     torch.set_num_threads(setting.threads)
     requested.set(setting.backend)
-    torch.backends.cudnn.benchmark = True
-    device = setting.device
-    task = Task(open_model(setting).to(device), setting.steps, setting.dtype)
-    assert task.model.shape is not None
-    noise = torch.randn(max(setting.batch_sizes), *task.model.shape).to(device)
-    first = noise[: setting.batch_sizes[0]]
+    warnings.simplefilter("error", FallbackWarning)  # or a slow path would pass for our kernels
+    return os.getpid()
+
+
+def set_up(name: str, build: Build, setting: Setting) -> dict[str, Any]:
+    device, first_size = setting.device, setting.batch_sizes[0]
+    # The peers get their best setting, and dualkern gets what its users get.
+    torch.backends.cudnn.benchmark = name not in OURS_ON_CUDA
+    task, first = _task_and_noise(setting, first_size)
 
     began = time.perf_counter()
     runner = build(task)
     images = runner.sample(first).float().cpu().numpy()
     seconds = time.perf_counter() - began
     for size in setting.batch_sizes:
-        _calls[size] = partial(seconds_a_call, partial(runner.sample, noise[:size]), 1, device)
-        if size != len(first):
+        sample = partial(runner.sample, _noise(task, size, device))
+        _calls[size] = partial(seconds_a_call, sample, 1, device)
+        if size != first_size:
             _calls[size]()
 
-    t = torch.full((len(first),), len(task.model.schedule) // 2, device=device)
     report = {
         "first_batch_s": seconds,
         "images": images,
-        "output": runner.predict(first, t).float().cpu().numpy(),
+        "output": _middle_output(runner, task, first),
         "peak_mb": _process_peak(device) / 1e6,
         "working_mb": None,
     }
-    if in_torch:
+    if device.type == "cpu" and name != "openvino":  # whose memory torch does not see
         # Built anew, so that buffers which are made once and then kept count too.
         working = peak_bytes(lambda: build(task._replace(steps=1)).sample(first), device)
         report["working_mb"] = (working + extension().cpu.scratch_bytes()) / 1e6
     return report
 
 
-def burst(size: int) -> float:
+def exact_results(setting: Setting) -> dict[str, Any]:
+    """What errors are measured against: eager diffusers in float32, without TF32."""
+    task, noise = _task_and_noise(setting._replace(dtype=torch.float32), setting.batch_sizes[0])
+    runner = eager(task)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        images = runner.sample(noise).cpu().numpy()
+        return {"images": images, "output": _middle_output(runner, task, noise)}
+
+
+def _task_and_noise(setting: Setting, size: int) -> tuple[Task, Tensor]:
+    task = Task(open_model(setting).to(setting.device), setting.steps, setting.dtype)
+    return task, _noise(task, size, setting.device)
+
+
+def _noise(task: Task, size: int, device: torch.device) -> Tensor:
+    assert task.model.shape is not None
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(size, *task.model.shape, generator=generator).to(device)
+
+
+def _middle_output(runner: Runner, task: Task, x: Tensor) -> np.ndarray:
+    t = torch.full((len(x),), len(task.model.schedule) // 2, device=x.device)
+    return runner.predict(x, t).float().cpu().numpy()
+
+
+def burst(size: int, device: torch.device) -> float:
     """Seconds a batch."""
+    if device.type == "cuda":
+        _calls[size]()  # a sampler keeps the graph of its last batch size only
     times = [_calls[size]()]
-    while sum(times) < SHORTEST_BURST:
+    while sum(times) < SHORTEST_BURST[device.type == "cuda"]:
         times.append(_calls[size]())
     return sum(times) / len(times)
 

@@ -6,13 +6,13 @@ from typing import Any
 from .bench_report import add_report_options, print_machine
 from .device import add_device_options, chosen_device
 
-_GAINS = {"unfused": "fusion", "no-graph": "the CUDA graph", "uncompiled": "torch.compile"}
+_GAINS = {"unfused": "fusion", "no-graph": "the CUDA graph"}
 
 
 def add_to(subjects: Any) -> None:
     parser = subjects.add_parser(
         "sample",
-        help="time sampling beside diffusers, ONNX Runtime and OpenVINO",
+        help="time sampling beside diffusers, torch.compile and OpenVINO",
         description="Every row samples by DDIM, with the same weights and the same noise.",
     )
     add = parser.add_argument
@@ -30,7 +30,7 @@ def add_to(subjects: Any) -> None:
     add(
         "--peers",
         nargs="*",
-        help="beside eager: channels-last, compile, and openvino and onnxruntime on a CPU or "
+        help="beside eager: channels-last, compile, and openvino on a CPU or "
         "loop-graph and max-autotune on CUDA (default: all)",
     )
     add("--seconds", type=float, default=180.0, help="for set-up and timing (default: 180)")
