@@ -23,7 +23,7 @@ class Derived:
     def get[T](self, make: Callable[..., T], source: Any, *settings: Any) -> T:
         """`make(source, *settings)`. The settings are compared by value."""
         sources, state, value = self._kept
-        same = bool(sources) and sources[0] is source and sources[1:] == settings
+        same = len(sources) > 0 and sources[0] is source and sources[1:] == settings
         if torch.compiler.is_compiling():  # a compiler cannot read the count of edits
             return value if same else make(source, *settings)
         now = edits(source)
