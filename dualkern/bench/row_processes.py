@@ -54,9 +54,10 @@ class RowProcesses:
         return self._pool_of[size].submit(worker.burst, size, self._setting.device).result()
 
     def stop(self) -> None:
-        while self._processes:
-            with suppress(ProcessLookupError, BrokenExecutor):
-                os.kill(self._processes.pop().result(), signal.SIGKILL)
+        for process, report in zip(self._processes, self._reports, strict=True):
+            if not report.done():
+                with suppress(ProcessLookupError, BrokenExecutor):
+                    os.kill(process.result(), signal.SIGKILL)
         for pool in self._pool_of.values():
             pool.shutdown()
 

@@ -75,7 +75,11 @@ def openvino(task: Task) -> Runner:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report usage
     import openvino
 
-    converted = openvino.convert_model(_Plain(task.model), example_input=_example(task, 2))
+    batch = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(
+        _Plain(task.model), _example(task, 2), dynamic_shapes=(batch,) * 2
+    )
+    converted = openvino.convert_model(program)
     precision = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[task.dtype]
     threads = torch.get_num_threads()
 
