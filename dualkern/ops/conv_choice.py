@@ -69,9 +69,14 @@ def trials(shape: ConvShape, device: torch.device) -> list[Trial]:
         call, in_torch = example(shape, device)
         wanted = in_torch()
         results = [Trial(None, microseconds_in_a_graph(in_torch, device))]
-        for tiling in tilings.candidates(call):
+        candidates = tilings.candidates(call)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                conv.compile_together(call, candidates)
+        for tiling in candidates:
             if trial := _try(call, tiling, wanted):
                 results.append(trial)
+    torch.cuda.empty_cache()  # or each timed graph's memory would stay reserved
     return results
 
 

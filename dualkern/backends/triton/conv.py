@@ -7,6 +7,8 @@ channels-last, and pack.py lays out the weights.
 """
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layers import Window
 from .overlap import follow, overlap_options
+from .pack import to_tf32
 
 MOST_SPLIT_TILES = 1024
 
@@ -95,6 +98,8 @@ def accumulate(
             moved, exists = (dy * sides[2] + dx) * channels + c, c + k < channels
             a = tl.load(pixels + (moved + k), mask=inside[:, None] & exists, other=0)
             b = tl.load(rows + (tap * channels + c + k), mask=(n < filters[2]) & exists, other=0)
+        if a.dtype == tl.float32:
+            a = to_tf32(a)
         total = tl.dot(b, a.T, total) if SWAP else tl.dot(a, b.T, total)
     return total
 
@@ -217,7 +222,21 @@ def tile_count(call: ConvCall, pixels: int, outputs: int) -> int:
     return boxes * triton.cdiv(len(call.weight), outputs) * (4 if call.window.upsample else 1)
 
 
+def compile_together(call: ConvCall, tilings: Sequence[Tiling]) -> None:
+    """Saves `run` from compiling them one after another. It is left to report any failure."""
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for tiling in tilings:
+            programs, arguments, options = _launch_of(call, tiling)
+            convolve.warmup(*arguments, grid=(programs,), **options)
+
+
 def run(call: ConvCall, tiling: Tiling) -> Any:
+    programs, arguments, options = _launch_of(call, tiling)
+    with torch.cuda.device_of(call.out):
+        return convolve[(programs,)](*arguments, **options)
+
+
+def _launch_of(call: ConvCall, tiling: Tiling) -> tuple[int, list[Any], dict[str, Any]]:
     image, shortcuts, weight, bias, size, window, residual, scale, out, arrivals = call
     batch, rows, columns = positions(call)
     box = box_of(tiling.pixels, batch, rows, columns)
@@ -231,26 +250,27 @@ def run(call: ConvCall, tiling: Tiling) -> Any:
     if tiling.tma:
         images = [_descriptor(x, [*box, tiling.inputs]) for x in images]
         matrix = TensorDescriptor.from_tensor(weight, [tiling.outputs, tiling.inputs])
-    with torch.cuda.device_of(out):
-        return convolve[(programs,)](
-            *(*images, None, None)[:3],
-            *(matrix, weight if tiling.prefetch else None, bias, residual, out, partials, arrivals),
-            *(batch, *image.shape[2:], rows, columns, int(size > 1 and window.pad_before)),
-            *(*widths, 0, 0)[:3],
-            *(len(weight), scale),
-            SIZE=2 if window.upsample else size,
-            STRIDE=window.stride,
-            UPSAMPLE=window.upsample,
-            BOX=box,
-            BLOCK_N=tiling.outputs,
-            BLOCK_K=tiling.inputs,
-            SPLITS=tiling.splits,
-            TMA=tiling.tma,
-            SWAP=tiling.swap,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **overlap_options(out.device),
-        )
+    arguments = [
+        *(*images, None, None)[:3],
+        *(matrix, weight if tiling.prefetch else None, bias, residual, out, partials, arrivals),
+        *(batch, *image.shape[2:], rows, columns, int(size > 1 and window.pad_before)),
+        *(*widths, 0, 0)[:3],
+        *(len(weight), float(scale)),
+    ]
+    options = {
+        "SIZE": 2 if window.upsample else size,
+        "STRIDE": window.stride,
+        "UPSAMPLE": window.upsample,
+        "BOX": box,
+        "BLOCK_N": tiling.outputs,
+        "BLOCK_K": tiling.inputs,
+        "SPLITS": tiling.splits,
+        "TMA": tiling.tma,
+        "SWAP": tiling.swap,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+    return programs, arguments, options | overlap_options(out.device)
 
 
 def _descriptor(image: Tensor, block: list[int]) -> TensorDescriptor:

@@ -64,11 +64,11 @@ def packed(
 
 
 @triton.jit
-def store_rounded(to, values, mask, TF32: tl.constexpr):
-    if TF32:  # tensor cores would drop the low bits, where torch's libraries round them
-        rounded = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        values = tl.where(values == values, rounded.to(tl.float32, bitcast=True), values)
-    tl.store(to, values, mask=mask)
+def to_tf32(values):
+    """Tensor cores would drop the low bits, where torch's libraries round them."""
+    power = (values.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+    raised = values + power * 0.00048828125  # by half of the last place that is kept
+    return (raised.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -95,12 +95,12 @@ def pack_filters(
                     row, column = (phase_y + y + 1) // 2 - phase_y, (phase_x + x + 1) // 2 - phase_x
                     at, falls = source + y * by_row + x * by_column, 2 * row + column == tap % 4
                     total += tl.load(at, mask=inside & falls, other=0).to(tl.float32)
-            store_rounded(target + tap * inputs, total, inside, TF32)
+            tl.store(target + tap * inputs, to_tf32(total) if TF32 else total, mask=inside)
     else:
         for each in range(size * size):
             at = source + each // size * by_row + each % size * by_column
             values = tl.load(at, mask=inside).to(tl.float32)
-            store_rounded(target + each * inputs, values, inside, TF32)
+            tl.store(target + each * inputs, to_tf32(values) if TF32 else values, mask=inside)
 
 
 class Packer:

@@ -43,7 +43,14 @@ def candidates(call: ConvCall) -> list[Tiling]:
         for splits in _SPLITS:
             if stages >= 2 and (splits == 1 or tiles * splits <= min(processors, MOST_SPLIT_TILES)):
                 tiling = Tiling(
-                    pixels, outputs, inputs, splits, warps, stages, tma, tma and outputs >= 64
+                    pixels,
+                    outputs,
+                    inputs,
+                    splits,
+                    warps,
+                    stages,
+                    tma,
+                    tma and outputs >= 64 and itemsize == 2,
                 )
                 costs[tiling] = math.ceil(tiles * splits / processors) * _microseconds(call, tiling)
     return sorted(costs, key=costs.__getitem__)[:TRIED]
