@@ -11,6 +11,7 @@ from diffusers.models.attention_processor import Attention
 from diffusers.models.downsampling import Downsample2D
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
+from torch._C import _len_torch_function_stack
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -33,17 +34,20 @@ _NATIVE = {
     "linear": torch._C._nn.linear,
     "scaled_dot_product_attention": torch._C._nn.scaled_dot_product_attention,
 }
+# Each class is judged again only when the functions that it was judged by are replaced.
+_verdicts: dict[type, tuple[object, bool]] = {}
 
 
 def has_patched_method(module: nn.Module) -> bool:
-    return any(name in module.__dict__ for name in _METHODS)
+    own = module.__dict__
+    return "forward" in own or "_conv_forward" in own or "_call_impl" in own
 
 
 def has_patched_class(kind: type) -> bool:
     """Whether the class, one of its bases, or a function that they call has been patched."""
     parent: Any = kind.__bases__[0]
-    methods = [getattr(owner, name, None) for owner in (kind, parent) for name in _METHODS[:2]]
-    return _is_patched_class(kind, *methods)
+    methods = getattr(kind, "forward", None), getattr(parent, "forward", None)
+    return _is_patched_class(kind, *methods, getattr(kind, "_conv_forward", None))
 
 
 def is_patched(kind: type, name: str) -> bool:
@@ -53,25 +57,32 @@ def is_patched(kind: type, name: str) -> bool:
 @torch.compiler.assume_constant_result
 def _is_patched_class(kind: type, *watched: object) -> bool:
     """torch.compile cannot trace this. It compiles again when one of `watched` is replaced."""
+    module: Any = kind
+    called = vars(nn.functional).get(_FUNCTIONS.get(kind) or _FUNCTIONS.get(kind.__bases__[0], ""))
+    watched = *watched, called, module.__call__, module._call_impl
+    seen, patched = _verdicts.get(kind, (None, False))
+    if seen != watched:
+        _verdicts[kind] = watched, (patched := _has_foreign_code(kind))
+    return patched or _calls_are_intercepted()
+
+
+def _has_foreign_code(kind: type) -> bool:
     for base in kind.__mro__:
         if base is nn.Module:
-            break
+            return is_patched(base, "__call__") or is_patched(base, "_call_impl")
         for name in (*_METHODS, "__call__"):
             if name in base.__dict__ and is_patched(base, name):
                 return True
         if base in _FUNCTIONS and _has_patched_function(_FUNCTIONS[base]):
             return True
-    return not is_traced() and _calls_are_intercepted()  # tracers intercept them only to watch
+    return False
 
 
 def _calls_are_intercepted() -> bool:
-    """By a patch on every module, or by a function mode, as when diffusers skips attention."""
-    modes = _get_current_function_mode_stack()
-    return (
-        is_patched(nn.Module, "__call__")
-        or is_patched(nn.Module, "_call_impl")
-        or any(type(mode) is not DeviceContext for mode in modes)
-    )
+    """By a function mode, as when diffusers skips attention. A tracer's mode only watches."""
+    if not _len_torch_function_stack() or is_traced():
+        return False
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def _has_patched_function(name: str) -> bool:
