@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -86,14 +87,20 @@ def sample_to(
 def _write(
     batches: list[range], samples: Iterator[Tensor], destination: Destination, bar: tqdm, ranks: int
 ) -> list[tuple[int, float]]:
-    """Returns each batch's size and seconds."""
+    """Returns each batch's size and seconds. A batch is written while the next is drawn."""
     timings = []
-    for batch in batches:
-        start = time.perf_counter()
-        on_host = next(samples).cpu()
-        timings.append((len(batch), time.perf_counter() - start))
-        destination.write(batch, to_arrays(on_host))
-        bar.update(min(len(batch) * ranks, bar.total - bar.n))  # the others keep about this pace
+    writing: Future[None] | None = None
+    with ThreadPoolExecutor(1) as writer:
+        for batch in batches:
+            start = time.perf_counter()
+            on_host = next(samples).cpu()
+            timings.append((len(batch), time.perf_counter() - start))
+            if writing:
+                writing.result()
+            writing = writer.submit(destination.write, batch, to_arrays(on_host))
+            bar.update(min(len(batch) * ranks, bar.total - bar.n))  # the others keep this pace too
+    if writing:
+        writing.result()
     return timings
 
 

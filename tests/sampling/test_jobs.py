@@ -12,6 +12,7 @@ from PIL import Image
 
 import dualkern as dk
 from dualkern.data.output import to_arrays
+from dualkern.sampling import destinations
 from dualkern.sampling.destinations import RECORD
 from dualkern.sampling.job import sample_to
 from dualkern.storage import locked
@@ -84,6 +85,21 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_left_alone(name):
     interrupt(Path("broken", name))
     assert [sample_to(sampler(), Path("broken", name), **JOB).drawn for _ in range(2)] == [5, 0]
     assert contents("broken") == contents("unbroken")
+
+
+@pytest.mark.parametrize("failing", [0, 4], ids=["first", "last"])
+def test_a_batch_that_cannot_be_written_ends_the_job(failing, monkeypatch):
+    write = destinations.Archive.write
+
+    def write_or_fail(self, batch, samples):
+        if batch.start == failing:
+            raise OSError("the disk is full")
+        write(self, batch, samples)
+
+    monkeypatch.setattr(destinations.Archive, "write", write_or_fail)
+    with pytest.raises(OSError, match="the disk is full"):
+        dk.sample_to(dk.Sampler(dk.load(), 1), "out.npz", 6, batch_size=2)
+    assert not Path("out.npz").exists()
 
 
 def test_a_killed_job_continues():
