@@ -143,6 +143,12 @@ def test_errors_name_the_argument(keywords, message):
         dk.group_norm_silu(torch.zeros(2, 8, 3, 3), **{"num_groups": 2} | keywords)
 
 
+@pytest.mark.parametrize("channels", [32, 48])
+def test_shapes_with_several_groups_in_a_program(channels, device):
+    x, *vectors = operands((33, channels, 1, 3), device)
+    check([x.contiguous(memory_format=torch.channels_last), *vectors], 8)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("mean", [0, 100])
 def test_large_maps(mean, channels_last, device):

@@ -125,6 +125,11 @@ def main(capability):
     compile_convolutions(capability)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
+    for kernel in compiled:
+        if kernel.metadata.launch_pdl:
+            before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+            early = re.search(r"(ld|st|atom)\.global|cp\.async", before)
+            assert waits and not early, "a kernel must wait for the last before it touches memory"
     print(f"Triton {triton.__version__} built {len(compiled)} kernels for sm_{capability}")
 
 

@@ -48,8 +48,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     tma: bool  # whether Hopper's tensor memory accelerator loads the operands
-    swap: bool = False
-    prefetch: bool = False
+    swap: bool = False  # computes the transposed product, so the image stays in shared memory
 
 
 @triton.jit
@@ -104,20 +103,9 @@ def accumulate(
     return total
 
 
-@triton.jit
-def prefetch(weight, first, last, BLOCK_N: tl.constexpr, row, rows, columns):
-    line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    n = tl.minimum(row + tl.arange(0, BLOCK_N), rows - 1)[:, None]
-    for start in range(first, last, 8 * line):
-        at = weight + n * columns + tl.minimum(start + line * tl.arange(0, 8), last - 1)[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1
-        )
-
-
 @triton.jit(do_not_specialize=["batch", "height", "width", "rows", "columns", "padding"])
 def convolve(
-    image, second, third, weight, raw, bias, residual, out, partials, arrivals,
+    image, second, third, weight, bias, residual, out, partials, arrivals,
     batch, height, width, rows, columns, padding,
     channels, second_channels, third_channels, outputs, scale,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, UPSAMPLE: tl.constexpr, BOX: tl.constexpr,
@@ -139,16 +127,12 @@ def convolve(
     taps = SIZE * SIZE * channels
     shortcut = ZOOM * ZOOM * taps
     depth = shortcut + second_channels + third_channels
-    if raw is not None:  # noqa: SIM102
-        if box == 0:
-            lo, hi = own_steps(depth // 64, split + SPLITS * phase, SPLITS * ZOOM * ZOOM)
-            prefetch(raw, lo * 64, hi * 64, BLOCK_N, first_output, outputs, depth)
     if OVERLAP:
         follow()
 
     n = first_output + tl.arange(0, BLOCK_N)
     shift = tl.load(bias + n, mask=n < outputs) + tl.load(bias + outputs + n, mask=n < outputs)
-    shift = tl.where(split == 0, shift, 0.0)
+    shift = tl.where(split == 0, shift, 0.0)  # the sum starts from it, which spares registers
     if SWAP:
         total = tl.broadcast_to(shift[:, None], (BLOCK_N, BLOCK_M))
     else:
@@ -230,10 +214,10 @@ def compile_together(call: ConvCall, tilings: Sequence[Tiling]) -> None:
             convolve.warmup(*arguments, grid=(programs,), **options)
 
 
-def run(call: ConvCall, tiling: Tiling) -> Any:
+def run(call: ConvCall, tiling: Tiling) -> None:
     programs, arguments, options = _launch_of(call, tiling)
     with torch.cuda.device_of(call.out):
-        return convolve[(programs,)](*arguments, **options)
+        convolve[(programs,)](*arguments, **options)
 
 
 def _launch_of(call: ConvCall, tiling: Tiling) -> tuple[int, list[Any], dict[str, Any]]:
@@ -252,7 +236,7 @@ def _launch_of(call: ConvCall, tiling: Tiling) -> tuple[int, list[Any], dict[str
         matrix = TensorDescriptor.from_tensor(weight, [tiling.outputs, tiling.inputs])
     arguments = [
         *(*images, None, None)[:3],
-        *(matrix, weight if tiling.prefetch else None, bias, residual, out, partials, arrivals),
+        *(matrix, bias, residual, out, partials, arrivals),
         *(batch, *image.shape[2:], rows, columns, int(size > 1 and window.pad_before)),
         *(*widths, 0, 0)[:3],
         *(len(weight), float(scale)),

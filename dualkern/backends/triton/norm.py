@@ -8,7 +8,7 @@ A shape is (pixels, tiles a sample). A vector is (pointer, sample stride, channe
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,7 +18,8 @@ from torch import Tensor
 from ..norm import TABLE_ROWS, NormCall
 from .overlap import FUSED_MULTIPLY_ADD, follow, overlap_options
 
-TILE_ELEMENTS = 4096
+TILE_ELEMENTS, MOST_HELD = 4096, 32768  # values in a program
+PROGRAMS, SECTOR_BYTES = 128, 32  # a large card's multiprocessors, and its smallest read
 ROWS = tl.constexpr(TABLE_ROWS)
 
 
@@ -281,34 +282,44 @@ class Block(NamedTuple):
 
 
 def block_for(call: NormCall) -> Block | None:
-    """None where whole groups are too large for one program's registers."""
+    """None where whole groups are too large for the registers, or too narrow to read well."""
     x, (batch, _, channels) = call.parts[0], call.table.shape
     pixels = triton.next_power_of_2(math.prod(x.shape[2:]))
-    width, most = channels // call.norm.groups, 32768 if call.upstream is None else 16384
-    span = width
-    while (
-        channels % (2 * span) == 0
-        and span < 64
-        and pixels * triton.next_power_of_2(2 * span) <= 16384
-        and batch * channels // (2 * span) >= 128
-    ):
+    most = MOST_HELD if call.upstream is None else MOST_HELD // 2
+
+    def held(span: int) -> int:
+        return pixels * triton.next_power_of_2(span)
+
+    def is_narrow(span: int, least_bytes: int) -> bool:
+        return not call.planar and span < channels and span * x.itemsize < least_bytes
+
+    # More groups make longer reads, for as long as there are programs enough to fill the card.
+    span = channels // call.norm.groups
+    while span < 64 and channels % (2 * span) == 0 and batch * channels >= 2 * span * PROGRAMS:
+        if held(2 * span) > (most if is_narrow(span, SECTOR_BYTES) else most // 2):
+            break
         span *= 2
-    values = pixels * triton.next_power_of_2(span)
-    return None if values > most else Block(span, min(16, max(1, values // 1024)))
+    fills_card = batch * channels >= 2 * span * PROGRAMS
+    if held(span) > most or (fills_card and is_narrow(span, SECTOR_BYTES // 2)):
+        return None
+    values_a_thread = 32 if fills_card else 8
+    return Block(span, min(16, max(1, held(span) // (32 * values_a_thread))))
 
 
 def run(call: NormCall) -> None:
     with torch.cuda.device_of(call.table):
-        block = block_for(call)
-        run_in_tiles(call) if block is None else run_whole(call, block)
+        if block := block_for(call):
+            run_whole(call, block)
+        else:
+            run_in_tiles(call)
 
 
-def run_whole(call: NormCall, block: Block) -> Any:
+def run_whole(call: NormCall, block: Block) -> None:
     (x, second, *_), norm = (*call.parts, None), call.norm
     assert x is not None
     batch, _, channels = call.table.shape
     pixels = math.prod(x.shape[2:])
-    return norm_whole[(batch * channels // block.channels,)](
+    norm_whole[(batch * channels // block.channels,)](
         *(x, second, call.table, call.upstream, call.sums, call.out),
         *(*map(_vector, norm[:3]), batch, norm.eps),
         *(pixels, x.shape[1], channels, call.planar, norm.silu, channels // norm.groups),

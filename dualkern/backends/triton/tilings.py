@@ -7,7 +7,7 @@ import torch
 from .conv import MOST_SPLIT_TILES, ConvCall, Tiling, tile_count
 from .overlap import from_hopper_on
 
-TRIED = 3
+TRIED = 4
 # Pixels, outputs, bytes of a pixel's inputs, warps and stages.
 _TILES = (
     (256, 128, 128, 8, 4),
@@ -23,7 +23,7 @@ _TILES = (
     (16, 16, 512, 4, 4),
 )
 _SPLITS = 1, 2, 4, 8
-# Of one multiprocessor, in a microsecond.
+# Estimates for one multiprocessor of an H100, in a microsecond. They only rank the tilings.
 _BYTES_LOADED, _PRODUCTS_OF_16_BITS = 55e3, 2.8e6
 _STEP_US, _TILE_US, _SPLIT_US = 0.1, 1.0, 1.5
 
