@@ -77,10 +77,8 @@ def accumulate(
     if not TMA:
         sample, y, x = box_coordinates(corner, BOX)
         y, x = y * STRIDE - padding[0], x * STRIDE - padding[1]
-        k, n = (
-            tl.arange(0, BLOCK_K)[None, :],
-            filters[0] + tl.arange(0, total.shape[0 if SWAP else 1])[:, None],
-        )
+        k = tl.arange(0, BLOCK_K)[None, :]
+        n = filters[0] + tl.arange(0, total.shape[0 if SWAP else 1])[:, None]
         pixels = image + (((sample.to(tl.int64) * sides[1] + y) * sides[2] + x) * channels)[:, None]
         rows = weight + n * filters[3] + filters[1]
     first, last = own_steps(SIZE * SIZE * chunks, split, SPLITS)
@@ -116,11 +114,8 @@ def convolve(
     BLOCK_M: tl.constexpr = BOX[0] * BOX[1] * BOX[2]
     ZOOM: tl.constexpr = 2 if UPSAMPLE else 1
     tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-    blocks, across, down = (
-        tl.cdiv(outputs, BLOCK_N),
-        tl.cdiv(columns, BOX[2]),
-        tl.cdiv(rows, BOX[1]),
-    )
+    blocks = tl.cdiv(outputs, BLOCK_N)
+    across, down = tl.cdiv(columns, BOX[2]), tl.cdiv(rows, BOX[1])
     first_output, phase = tile % blocks * BLOCK_N, tile // blocks % (ZOOM * ZOOM)
     box = tile // blocks // (ZOOM * ZOOM)
     corner = box // across // down * BOX[0], box // across % down * BOX[1], box % across * BOX[2]
@@ -157,9 +152,8 @@ def convolve(
 
     if SPLITS > 1:
         # The last program to arrive adds the partial sums, always in the same order.
-        within = tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(
-            0, total.shape[1]
-        )
+        within = tl.arange(0, total.shape[0])[:, None] * total.shape[1]
+        within += tl.arange(0, total.shape[1])
         slots = partials + tile * (SPLITS * BLOCK_M * BLOCK_N) + within
         tl.store(slots + split * (BLOCK_M * BLOCK_N), total)
         tl.debug_barrier()
