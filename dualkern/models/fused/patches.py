@@ -63,13 +63,13 @@ def _is_patched_class(kind: type, *watched: object) -> bool:
     seen, patched = _verdicts.get(kind, (None, False))
     if seen != watched:
         _verdicts[kind] = watched, (patched := _has_foreign_code(kind))
-    return patched or _calls_are_intercepted()
+    return patched or (_calls_are_intercepted() and not is_traced())  # a tracer only watches
 
 
 def _has_foreign_code(kind: type) -> bool:
     for base in kind.__mro__:
         if base is nn.Module:
-            return is_patched(base, "__call__") or is_patched(base, "_call_impl")
+            break
         for name in (*_METHODS, "__call__"):
             if name in base.__dict__ and is_patched(base, name):
                 return True
@@ -79,10 +79,11 @@ def _has_foreign_code(kind: type) -> bool:
 
 
 def _calls_are_intercepted() -> bool:
-    """By a function mode, as when diffusers skips attention. A tracer's mode only watches."""
-    if not _len_torch_function_stack() or is_traced():
-        return False
-    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+    """By a patch on every module, or by a function mode, as when diffusers skips attention."""
+    if is_patched(nn.Module, "__call__") or is_patched(nn.Module, "_call_impl"):
+        return True
+    modes = _get_current_function_mode_stack() if _len_torch_function_stack() else ()
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 def _has_patched_function(name: str) -> bool:

@@ -122,7 +122,7 @@ class FusedUnet(nn.Module):
 
     @property
     def unet(self) -> Any:
-        return _trunk(self.net)
+        return self.net.unet if self._tapped else self.net
 
     def begin(self) -> None:
         """Reads the weights as they are now, so that nothing derived from them goes stale."""
