@@ -130,7 +130,7 @@ def test_the_fastest_right_kernel_is_chosen_and_remembered(planted):
     before = torch.get_rng_state()
     with pytest.warns(FallbackWarning) as caught:
         assert conv_choice.choose(SHAPES["residual"], DEVICE).stages == 3
-    faults = [str(warning.message).rpartition("): ")[2] for warning in caught]
+    faults = [str(w.message).rpartition("): ")[2] for w in caught if w.category is FallbackWarning]
     assert [fault[:13] for fault in faults] == ["its result is", "RuntimeError:", "its result is"]
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -37,7 +37,8 @@ def test_cuda_kernels_on_the_host_under_address_sanitizer(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")
-    environment = os.environ | {"PYTHONPATH": str(Path.cwd()), "TRITON_INTERPRET": "0"}
+    paths = os.pathsep.join([str(Path.cwd()), *sys.path])
+    environment = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"}
     assert f"kernels for sm_{capability}" in run(script, capability, environment=environment)
 
 
