@@ -87,8 +87,13 @@ def _default_layer_backend(device: torch.device) -> str:
 
 def has_triton_convolutions(device: torch.device) -> bool:
     """They need tensor cores that take bfloat16 and TF32."""
+    return is_nvidia_from(device, (8, 0))
+
+
+@cache
+def is_nvidia_from(device: torch.device, capability: tuple[int, int]) -> bool:
     is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_nvidia and torch.cuda.get_device_capability(device) >= capability
 
 
 def open_norm(name: str) -> Callable[[norm.NormCall], None]:

@@ -1,19 +1,17 @@
 # mypy: disable-error-code="no-untyped-def"
 """Programmatic dependent launch: from Hopper on, a kernel starts while the one before it ends."""
 
-from functools import cache
-
 import torch
 import triton
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .. import is_nvidia_from
+
 FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}  # Triton warns unless it is told
 
 
-@cache
 def from_hopper_on(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+    return is_nvidia_from(device, (9, 0))
 
 
 def overlap_options(device: torch.device) -> dict[str, bool]:
